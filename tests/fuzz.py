@@ -90,9 +90,9 @@ def main():
     import atheris
 
     with atheris.instrument_imports(include=["tfdbg_triage"]):
-        import tfdbg_triage.analysis.captured
         import tfdbg_triage.api
-        import tfdbg_triage.run.packed  # noqa: F401
+        import tfdbg_triage.dump.sidecar
+        import tfdbg_triage.tfdbg2.pack.recording  # noqa: F401
 
     with tempfile.TemporaryDirectory() as scratch:
         atheris.Setup(sys.argv, lambda data: try_input(data, Path(scratch, "dump")))

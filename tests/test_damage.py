@@ -11,6 +11,7 @@ from tests import damage, fuzz
 from tests.conftest import TESTS, case_dump
 from tests.dumpfiles import edit_events, file_of
 from tfdbg_triage import api
+from tfdbg_triage.tfdbg2.location import Dump
 
 CASES = [
     "data-map-flat-window", "eager-pow-negative", "fused-adam", "gan-two-steps",
@@ -30,8 +31,8 @@ def test_damage_never_makes_the_answer_wrong(name, tmp_path):
     edit_events(file_of(original, "source_files"), drop_library_text)  # Copies are then quick.
     whole, other_run = tfdbg_triage.first_nan(original), case_dump("sgd-divergence")
 
-    worker = api.examine(original).hunts[0].worker
-    is_eager, step_ends = not worker.trace_count, {span.end_offset for span in worker.spans}
+    reading = api.examine(Dump(original)).recording.reading
+    is_eager, step_ends = not reading.traces.total, {span.end_offset for span in reading.spans}
 
     @settings(max_examples=40)
     @given(st.sampled_from(damage.MISHAPS), st.integers(0, 2**32))

@@ -16,11 +16,12 @@ from tests.conftest import TESTS, case_dump
 from tests.dumpfiles import boundaries
 from tfdbg_triage.dump import records, scan, tensors
 from tfdbg_triage.dump.files import find_file_sets
+from tfdbg_triage.dump.pool import open_pool
 from tfdbg_triage.dump.schema import Event
+from tfdbg_triage.dump.sources import read_sources
 from tfdbg_triage.dump.storage import File
 from tfdbg_triage.dump.traces import decode_traces
-from tfdbg_triage.dump.workforce import workforce
-from tfdbg_triage.run.worker import Worker
+from tfdbg_triage.tfdbg2.program import Program
 
 STORED = ["tf-2.3", "tf-2.6", "tf-2.15", "tf-2.22", "mode-no-tensor", "mode-curt-health"]
 STORED += ["mode-concise-health", "mode-shape", "mode-full-tensor"]
@@ -35,24 +36,24 @@ def values_of(mode, summary, serialized):
 
 
 def as_we_read_it(logdir):
-    worker = Worker(find_file_sets(logdir)[0])
-    mode = worker.mode
+    program = Program(find_file_sets(logdir)[0])
+    mode = program.mode
 
     def stack(location):
-        return [[f.path, f.line, f.function] for f in worker.stacks[location].frames]
+        return [[f.source.file, f.source.line, f.function] for f in program.stacks[location].frames]
 
     traces = []
-    for block in records.read_blocks(worker.traces_file):
-        found = decode_traces(block, worker.ids, keep_values=True)
+    for block in records.read_blocks(program.traces_file):
+        found = decode_traces(block, program.ids, keep_values=True)
         columns = (found.offsets(), found.times(), found.tensor_ids, found.summaries)
         for offset, time, tensor_id, summary in zip(*columns, strict=True):
-            op = worker.graphs.tensor_ops[tensor_id]
+            op = program.graphs.tensor_ops[tensor_id]
             values = values_of(mode, summary, found.values.get(offset))
             traces.append(
                 [time, op.graph.id, op.type, op.name, op.tensor_ids.index(tensor_id), values]
             )
     executions = []
-    for _, event in records.read_events(worker.executions_file, []):
+    for _, event in records.read_events(program.executions_file, []):
         e = event.execution
         summaries = tensors.summarize(mode, list(e.tensors))
         values = [
@@ -62,17 +63,14 @@ def as_we_read_it(logdir):
         executions.append([event.wall_time, e.op_type, e.graph_id, *ids, values, stack(e.location)])
     ops = {
         f"{graph.id} {op.name}": [op.type, list(op.inputs), list(op.tensor_ids), stack(op.location)]
-        for graph in worker.graphs.by_id.values()
+        for graph in program.graphs.by_id.values()
         for op in graph.ops
     }
-    graphs = {g.id: [g.name, g.outer.id if g.outer else ""] for g in worker.graphs.by_id.values()}
-    sources = worker.stacks.sources
-    text = {
-        sources.path(f.file_index): sources.lines(f.file_index)
-        for f in worker.stacks.frames.values()
-    }
+    graphs = {g.id: [g.name, g.outer.id if g.outer else ""] for g in program.graphs.by_id.values()}
+    sources = read_sources(program.files["source_files"], [])
+    text = {file.path: [line.decode() for line in file.lines] for file in sources}
     return {
-        "version": worker.files.metadata.tensorflow_version, "run_id": worker.files.run_id,
+        "version": program.files.metadata.tensorflow_version, "run_id": program.files.run_id,
         "traces": traces, "executions": executions, "ops": ops, "graphs": graphs, "sources": text,
     }  # fmt: skip
 
@@ -158,10 +156,10 @@ def test_tasks_agree_with_one_pass_even_on_tensors_that_hold_records(
     decoy = records.frame(Event(wall_time=1, trace={"mode": 1}).SerializeToString())
     events = [Event(wall_time=1, trace={"mode": 7, "tensor": decoy * size}) for size in sizes]
     file = write(tmp_path_factory, b"".join(records.frame(e.SerializeToString()) for e in events))
-    with pytest.MonkeyPatch.context() as patch, workforce() as force:
+    with pytest.MonkeyPatch.context() as patch, open_pool() as pool:
         patch.setattr(scan, "TASK_BYTES", task_bytes)
         patch.setattr(scan, "_FIRST_TASK_BYTES", task_bytes)
-        scans = list(scan.scan_traces(file, scan.Query({}, np.ones(2, bool)), force))
+        scans = list(scan.scan_traces(file, scan.Query({}, np.ones(2, bool)), pool))
 
     offsets = [offset for found in scans for offset in found.watched["offset"].tolist()]
     assert offsets == boundaries(Path(file.path).read_bytes())[:-1]

@@ -113,8 +113,8 @@ def test_a_healthy_run_with_a_corrupt_record_is_not_clean(tmp_path):
 def test_a_scan_in_forked_processes_gives_the_same_diagnosis():
     logdir = case_dump("seq2seq-generator")
     script = (
-        "import sys, tfdbg_triage; from tfdbg_triage.dump import scan, workforce\n"
-        "workforce._BYTES_WORTH_FORKING, scan.TASK_BYTES, scan._FIRST_TASK_BYTES = 0, 9999, 9999\n"
+        "import sys, tfdbg_triage; from tfdbg_triage.dump import pool, scan\n"
+        "pool._BYTES_WORTH_FORKING, scan.TASK_BYTES, scan._FIRST_TASK_BYTES = 0, 9999, 9999\n"
         "print(tfdbg_triage.first_nan(sys.argv[1]).to_json())"
     )
     forked = subprocess.check_output([sys.executable, "-c", script, logdir])

@@ -10,26 +10,26 @@ _HOMES = {
     "Diagnosis": "diagnosis",
     "NanFound": "watching",
     "NanWatch": "watching",
-    "Run": "exploring",
+    "Run": "notebook",
     "TriageError": "errors",
     "capture": "capturing",
     "fetch_batch": "capturing",
     "first_nan": "api",
-    "load": "exploring",
+    "load": "api",
     "pack": "api",
     "rerun": "capturing",
 }
 
 if TYPE_CHECKING:
     from tfdbg_triage.api import first_nan as first_nan
+    from tfdbg_triage.api import load as load
     from tfdbg_triage.api import pack as pack
     from tfdbg_triage.capturing import capture as capture
     from tfdbg_triage.capturing import fetch_batch as fetch_batch
     from tfdbg_triage.capturing import rerun as rerun
     from tfdbg_triage.diagnosis import Diagnosis as Diagnosis
     from tfdbg_triage.errors import TriageError as TriageError
-    from tfdbg_triage.exploring import Run as Run
-    from tfdbg_triage.exploring import load as load
+    from tfdbg_triage.notebook import Run as Run
     from tfdbg_triage.watching import NanFound as NanFound
     from tfdbg_triage.watching import NanWatch as NanWatch
 

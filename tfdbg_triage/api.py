@@ -1,145 +1,30 @@
-"""The pipeline's only assembly: find the dump, read it, judge it."""
+"""The only assembly: find the dump, read it, judge it, and put the result into words."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tfdbg_triage.analysis import verdict
-from tfdbg_triage.analysis.hunt import Finding, Hunt
-from tfdbg_triage.diagnosis import Diagnosis, Overview, RunInfo
-from tfdbg_triage.dump.files import PACK_SUFFIX, FileSet, find_file_sets
-from tfdbg_triage.dump.tensors import Mode
-from tfdbg_triage.dump.workforce import Workforce, workforce
+from tfdbg_triage.analysis.search import Search
+from tfdbg_triage.analysis.verdict import judge
+from tfdbg_triage.diagnosis import Diagnosis
+from tfdbg_triage.dump.files import CAPTURE_SUFFIX, Location
 from tfdbg_triage.errors import NoDumpError
-from tfdbg_triage.run.jobs import choose_job, group_jobs
-from tfdbg_triage.run.worker import Worker
+from tfdbg_triage.explore.examination import Examination
+from tfdbg_triage.model.diagnosis import Overview
+from tfdbg_triage.tfdbg2.location import Dump
+from tfdbg_triage.views.wording.gaps import worded_gap
 
 if TYPE_CHECKING:
+    from tfdbg_triage.notebook import Run
     from tfdbg_triage.packing import Contents
 
-Location = str | os.PathLike[str]
-Progress = Callable[[int, int], None]
-"""Called with the bytes just read, and the size of the whole dump."""
-
-_CAPTURE_SUFFIX = "capture.npz"
 _MOST_WORKERS_AT_ONCE = 16
-_WHOLE_TENSOR_EFFORT = 30
 _SHORTEST_WAIT = 0.5
 _WAIT_PER_READING = 4
-
-
-@dataclass
-class Examination:
-    """A diagnosis, with the recordings and the dataflow behind it."""
-
-    diagnosis: Diagnosis
-    hunts: list[Hunt]
-    finding: Finding | None
-    files: FileSet
-    """Of the worker that is blamed, or else of the first."""
-
-
-class Dump:
-    """One run under a location, as its files are now."""
-
-    def __init__(
-        self,
-        logdir: Location,
-        run: str | int | None = None,
-        scheduler: str | None = None,
-        progress: Progress | None = None,
-    ) -> None:
-        self.location = os.fspath(logdir)
-        self.jobs = group_jobs(find_file_sets(logdir))
-        self.job = choose_job(self.jobs, run)
-        self.size = sum(files.size for files in self.job.workers.values())
-        self.scheduler = scheduler
-        self._progress = progress
-
-    @cached_property
-    def workers(self) -> list[Worker]:
-        return [_open_worker(files, name) for name, files in self.job.workers.items()]
-
-    def workforce(self) -> AbstractContextManager[Workforce]:
-        effort = sum(
-            worker.traces_file.size
-            * (_WHOLE_TENSOR_EFFORT if worker.mode is Mode.FULL_TENSOR else 1)
-            for worker in self.workers
-        )
-        return workforce(self.scheduler, effort)
-
-    def advance(self, count: int) -> None:
-        if self._progress:
-            self._progress(count, self.size)
-
-    def examine(self, literal: bool = False) -> Examination:
-        hunts = [Hunt(worker.again(), literal) for worker in self.workers]
-        with self.workforce() as force:
-            if self.scheduler:  # One worker's file alone would leave most of a cluster idle.
-                with ThreadPoolExecutor(_MOST_WORKERS_AT_ONCE) as threads:
-                    list(threads.map(lambda hunt: hunt.run(force, self.advance), hunts))
-            else:
-                hunts = [hunt.run(force, self.advance) for hunt in hunts]
-        diagnosis = verdict.diagnose(hunts, self.describe([hunt.worker for hunt in hunts]))
-        hunt, finding = verdict.first_finding(hunts) or (hunts[0], None)
-        files = hunt.worker.files
-        if _CAPTURE_SUFFIX in files.files or (finding and finding.origin.value.serialized):
-            from tfdbg_triage.analysis.captured import enrich
-
-            diagnosis = enrich(diagnosis, finding, files)
-        return Examination(diagnosis, hunts, finding, files)
-
-    def overview(self) -> Overview:
-        workers = [worker.again() for worker in self.workers]
-        with self.workforce() as force:
-            for worker in workers:
-                deque(worker.read(force, self.advance), maxlen=0)
-        epochs = [span.when.epoch for span in workers[0].spans if span.when.epoch is not None]
-        files = workers[0].files.files
-        return Overview(
-            self.describe(workers),
-            tuple(job.name for job in self.jobs),
-            self.size,
-            max(epochs) + 1 if epochs else None,
-            sum(worker.execution_count for worker in workers),
-            sum(worker.trace_count for worker in workers),
-            PACK_SUFFIX in files,
-            _CAPTURE_SUFFIX in files,
-            tuple(gap for worker in workers for gap in verdict.named(worker.gaps(), worker)),
-        )
-
-    def describe(self, workers: list[Worker]) -> RunInfo:
-        """As far as `workers` have been read."""
-        longest = max(workers, key=lambda worker: worker.numbering.counts.total())
-        return RunInfo(
-            self.job.name,
-            longest.files.metadata.tensorflow_version or None,
-            longest.mode.name if longest.mode else None,
-            tuple(name for name in self.job.workers if name),
-            tuple(other.name for other in self.jobs if other is not self.job),
-            tuple(longest.numbering.counts.items()),
-            all(worker.read_to_end for worker in workers),
-            self.job is self.jobs[-1],
-        )
-
-
-def _open_worker(files: FileSet, name: str | None) -> Worker:
-    if PACK_SUFFIX not in files.files:
-        return Worker(files, name)
-    from tfdbg_triage.run.packed import PackedWorker
-
-    return PackedWorker(files, name)
-
-
-def examine(logdir: Location) -> Examination:
-    return Dump(logdir).examine()
 
 
 def first_nan(
@@ -160,42 +45,12 @@ def first_nan(
     Raises:
         TriageError: There is no readable dump.
     """
-    return Dump(logdir, run, scheduler).examine(literal).diagnosis
+    return Diagnosis.of(examine(Dump(logdir, run, scheduler), literal).facts)
 
 
-def follow(
-    open_dump: Callable[[], Dump], literal: bool, idle_seconds: float
-) -> tuple[Dump, Examination]:
-    """Read a growing dump again and again, until it shows harm or stops growing.
-
-    The pause grows with the time that a reading takes, so that following stays cheap.
-    """
-    latest: tuple[Dump, Examination] | None = None
-    changed, harm_before = time.monotonic(), False
-    while True:
-        pause = _SHORTEST_WAIT
-        try:
-            dump = open_dump()
-        except NoDumpError:
-            if time.monotonic() - changed > idle_seconds:
-                raise
-        else:
-            if latest is None or (dump.job.name, dump.size) != (latest[0].job.name, latest[0].size):
-                started = time.monotonic()
-                latest = dump, dump.examine(literal)
-                changed = time.monotonic()
-                pause = max(pause, _WAIT_PER_READING * (changed - started))
-            diagnosis = latest[1].diagnosis
-            # The files are flushed separately, so an origin may be only a moment away.
-            harm = diagnosis.verdict == "harmful"
-            if (
-                diagnosis.origin
-                or (harm and harm_before)
-                or time.monotonic() - changed > idle_seconds
-            ):
-                return latest
-            harm_before = harm
-        time.sleep(min(pause, max(idle_seconds, _SHORTEST_WAIT)))
+def load(logdir: Location, *, run: str | int | None = None, scheduler: str | None = None) -> "Run":
+    """Open a dump for DataFrames and figures. The arguments are those of `first_nan`."""
+    return open_run(Dump(logdir, run, scheduler))
 
 
 def pack(
@@ -208,5 +63,76 @@ def pack(
     """
     from tfdbg_triage.packing import write_packed
 
-    found = Dump(logdir, run).examine()
-    return write_packed(found.diagnosis, found.hunts, Path(output), keep_values)
+    return write_packed(examine(Dump(logdir, run)), Path(output), keep_values)
+
+
+def examine(dump: Dump, literal: bool = False, ended: bool = True) -> Examination:
+    """`ended` is false for a program that is known to be still running."""
+    with dump.pool() as pool:
+        recordings = [dump.open(program, pool) for program in dump.programs]
+        searches = [Search(recording, literal, ended) for recording in recordings]
+        if dump.scheduler:  # One worker's file alone would leave most of a cluster idle.
+            with ThreadPoolExecutor(_MOST_WORKERS_AT_ONCE) as threads:
+                deque(threads.map(Search.run, searches), maxlen=0)
+        else:
+            deque(map(Search.run, searches), maxlen=0)
+    return Examination(dump, recordings, searches, judge(searches, dump.describe(recordings)))
+
+
+def open_run(dump: Dump, known: Examination | None = None) -> "Run":
+    from tfdbg_triage.notebook import Run
+
+    return Run(dump, (lambda: known) if known else partial(examine, dump))
+
+
+def overview(dump: Dump) -> Overview:
+    with dump.pool() as pool:
+        recordings = [dump.open(program, pool) for program in dump.programs]
+        for recording in recordings:
+            deque(recording.spans(), maxlen=0)
+    first = recordings[0]
+    epochs = [span.when.epoch for span in first.reading.spans if span.when.epoch is not None]
+    return Overview(
+        dump.describe(recordings),
+        tuple(job.name for job in dump.jobs),
+        dump.size,
+        max(epochs) + 1 if epochs else None,
+        sum(recording.reading.execution_count for recording in recordings),
+        sum(recording.reading.traces.total for recording in recordings),
+        first.program.is_packed,
+        CAPTURE_SUFFIX in first.program.files.files,
+        tuple(worded_gap(gap) for recording in recordings for gap in recording.coverage().gaps),
+    )
+
+
+def follow(open_dump: Callable[[], Dump], literal: bool, idle_seconds: float) -> Examination:
+    """Read a growing dump again and again, until it shows harm or stops growing.
+
+    The pause grows with the time that a reading takes, so that following stays cheap.
+    """
+    latest: Examination | None = None
+    changed, harm_before = time.monotonic(), False
+    while True:
+        pause = _SHORTEST_WAIT
+        try:
+            dump = open_dump()
+        except NoDumpError:
+            if time.monotonic() - changed > idle_seconds:
+                raise
+        else:
+            if latest is None or (dump.job.name, dump.size) != (
+                latest.dump.job.name,
+                latest.dump.size,
+            ):
+                started = time.monotonic()
+                latest = examine(dump, literal, ended=False)
+                changed = time.monotonic()
+                pause = max(pause, _WAIT_PER_READING * (changed - started))
+            # The files are flushed separately, so an origin may be only a moment away.
+            harm = latest.facts.verdict == "harmful"
+            if latest.facts.origin or (harm and harm_before):
+                return latest
+            if time.monotonic() - changed > idle_seconds:
+                return examine(dump, literal) if latest.facts.skipped_updates else latest
+            harm_before = harm
+        time.sleep(min(pause, max(idle_seconds, _SHORTEST_WAIT)))

@@ -5,21 +5,22 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfdbg_triage.diagnosis import Diagnosis, Phase
+from tfdbg_triage import api
+from tfdbg_triage.diagnosis import Diagnosis
+from tfdbg_triage.dump.files import Location
 from tfdbg_triage.errors import UsageError
 from tfdbg_triage.recorder import script as scripts
 from tfdbg_triage.recorder.logdir import prepare
 from tfdbg_triage.recorder.stopping import Stop
+from tfdbg_triage.tfdbg2.location import Dump
 
 if TYPE_CHECKING:
-    from tfdbg_triage.analysis.fetched import FetchedBatch
-    from tfdbg_triage.dump.sidecar import Capture, Weight
-    from tfdbg_triage.recorder.rerunning import Rerun
-
-Location = str | os.PathLike[str]
+    from tfdbg_triage.explore.refetch import FetchedBatch
+    from tfdbg_triage.recorder.rerunning import Failure, Rerun
 
 
 @dataclass
@@ -51,7 +52,7 @@ def capture(logdir: Location, keep_going: bool = False) -> Iterator[Recording]:
 def _record(root: Path, keep_going: bool) -> Iterator[Recording]:
     from tfdbg_triage.recorder.session import Session
 
-    with Session(root, _time_of_harm, keep_going).recording() as dump:
+    with Session(root, _end_of_harm, keep_going).recording() as dump:
         yield Recording(dump.folder, dump.prefix)
 
 
@@ -79,25 +80,20 @@ def run_script(logdir: Location, script: Path, arguments: Sequence[str], keep_go
     return status or (diagnosis.exit_code if diagnosis else 2)
 
 
-def _time_of_harm(prefix: str) -> float | None:
-    from tfdbg_triage import api
-
-    found = api.examine(f"{prefix}.metadata")
-    return found.finding.span.start_time if found.finding else None
+def _end_of_harm(prefix: str) -> int | None:
+    found = api.examine(Dump(f"{prefix}.metadata"), ended=False)
+    return found.recording.span_of[found.failing_step].end_offset if found.failing_step else None
 
 
 def report(prefix: str) -> Diagnosis | None:
     """Print the diagnosis of a dump just written. A fault here is not the training's concern."""
-    from tfdbg_triage import api
-    from tfdbg_triage.recorder.patching import Guard, notify
+    from tfdbg_triage.recorder.tf.patching import Guard, notify
     from tfdbg_triage.views import terminal
 
     diagnosis = None
     with Guard("the recording could not be diagnosed"):
         diagnosis = api.first_nan(f"{prefix}.metadata")
-        print(
-            "\n" + terminal.render(diagnosis, sys.stdout.isatty() and "NO_COLOR" not in os.environ)
-        )
+        print("\n" + terminal.render(diagnosis, terminal.use_colour()))
     notify(f"recorded in {os.path.dirname(prefix)}")
     return diagnosis
 
@@ -110,7 +106,7 @@ def rerun(logdir: Location, step: Any) -> "Rerun":
     saved = _saved_step(logdir)
     from tfdbg_triage.recorder import rerunning
 
-    return rerunning.call(*saved, step)
+    return rerunning.call(saved, step)
 
 
 def rerun_script(logdir: Location, script: Path, arguments: Sequence[str]) -> "Rerun":
@@ -120,7 +116,7 @@ def rerun_script(logdir: Location, script: Path, arguments: Sequence[str]) -> "R
     def begin() -> Any:
         from tfdbg_triage.recorder.rerunning import InScript
 
-        steppers.append(InScript(*saved))
+        steppers.append(InScript(saved))
         return steppers[0].following_to_end()
 
     status = scripts.run(script, arguments, begin)
@@ -134,12 +130,11 @@ def rerun_script(logdir: Location, script: Path, arguments: Sequence[str]) -> "R
     )
 
 
-def _saved_step(logdir: Location) -> tuple["Capture", tuple["Weight", ...], Phase | None]:
-    from tfdbg_triage import api
+def _saved_step(logdir: Location) -> "Failure":
     from tfdbg_triage.dump import sidecar
 
-    found = api.examine(logdir)
-    diagnosis, file_set = found.diagnosis, found.files
+    found = api.examine(Dump(logdir))
+    facts, file_set = found.facts, found.recording.program.files
     saved, weights = sidecar.read(file_set), sidecar.read_weights(file_set)
     if saved is None or weights is None or all(f.values is None for f in saved.features):
         raise UsageError(
@@ -151,7 +146,19 @@ def _saved_step(logdir: Location) -> tuple["Capture", tuple["Weight", ...], Phas
             "This step cannot be given its batch again: it takes it neither from an eager loop "
             "over a dataset nor as the arguments of a tf.function."
         )
-    return saved, weights, diagnosis.when.phase if diagnosis.when else None
+    from tfdbg_triage.recorder.rerunning import Failure
+
+    shown_by_dump = found.judgement.blame is not None
+    judge = partial(_harmed, stalled=facts.finding == "skipped-updates") if shown_by_dump else None
+    return Failure(saved, weights, facts.when.phase if facts.when else None, judge)
+
+
+def _harmed(prefix: str, stalled: bool) -> tuple[str, ...]:
+    """One skipped update is no harm by itself, but after a stall it shows that nothing changed."""
+    found = api.first_nan(f"{prefix}.metadata")
+    if found.verdict == "harmful":
+        return tuple(damage.name for damage in found.damage)
+    return ("the update, which the loss scaler skipped",) * bool(stalled and found.skipped_updates)
 
 
 def fetch_batch(logdir: Location, data: Any, batch_size: int | None = None) -> "FetchedBatch":
@@ -159,8 +166,7 @@ def fetch_batch(logdir: Location, data: Any, batch_size: int | None = None) -> "
 
     `data` is the batched `tf.data.Dataset` of that phase, or with `batch_size`, its arrays.
     """
-    from tfdbg_triage import api
-    from tfdbg_triage.analysis import fetched
+    from tfdbg_triage.explore import refetch
 
-    found = api.examine(logdir)
-    return fetched.fetch(found.diagnosis, found.finding, data, batch_size)
+    found = api.examine(Dump(logdir))
+    return refetch.fetch(found.facts, found.failing_step, data, batch_size)

@@ -1,21 +1,22 @@
 """`NanWatch`. Apart from `capturing`, since a Keras callback cannot be defined without Keras."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tfdbg_triage import capturing
-from tfdbg_triage.diagnosis import Diagnosis, When
+from tfdbg_triage.diagnosis import Diagnosis
+from tfdbg_triage.dump.files import Location
 from tfdbg_triage.errors import TriageError, UsageError
-from tfdbg_triage.recorder import keras_steps
-from tfdbg_triage.recorder.functions import has_other_workers
+from tfdbg_triage.model.diagnosis import When
 from tfdbg_triage.recorder.logdir import prepare
-from tfdbg_triage.recorder.patching import Guard, notify
 from tfdbg_triage.recorder.session import is_recording
-from tfdbg_triage.recorder.step_loop import StepLoop
+from tfdbg_triage.recorder.tf import keras_steps
+from tfdbg_triage.recorder.tf.functions import has_other_workers
+from tfdbg_triage.recorder.tf.patching import Guard, notify
+from tfdbg_triage.recorder.tf.step_loop import StepLoop
 from tfdbg_triage.recorder.watch import Watch
 
 
@@ -37,7 +38,7 @@ class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
     """
 
     def __init__(
-        self, logdir: str | os.PathLike[str], every: int = 100, max_batch_bytes: int = 256 << 20
+        self, logdir: Location, every: int = 100, max_batch_bytes: int = 256 << 20
     ) -> None:
         super().__init__()
         if every < 1 or max_batch_bytes < 1:
@@ -106,6 +107,9 @@ class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
         self._check_state()
 
     def on_train_end(self, logs: Any = None) -> None:
+        if self._watch is not None:
+            self._watch.finish()
+            self._stop_if_failed()
         self._watch = self._stepwise = None
 
     def _train_function(self, iterator: Any) -> Any:

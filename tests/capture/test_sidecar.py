@@ -5,12 +5,13 @@ import zipfile
 import numpy as np
 import pytest
 
-from tfdbg_triage.analysis import rows
-from tfdbg_triage.diagnosis import RunUpPoint
 from tfdbg_triage.dump import sidecar
-from tfdbg_triage.dump.files import find_file_sets
-from tfdbg_triage.dump.sidecar import Capture, Experiment, Feature, Layout
+from tfdbg_triage.dump.files import CAPTURE_SUFFIX, find_file_sets
 from tfdbg_triage.errors import LimitError, ReadError, TriageError, UsageError
+from tfdbg_triage.model import values
+from tfdbg_triage.model.capture import Capture, Experiment, Feature, Layout
+from tfdbg_triage.model.diagnosis import RunUpPoint
+from tfdbg_triage.sharing import Sharing, shareable
 
 TEXT = Feature("title", "string", np.array([b"secret\0", b"", b"\xff"], object))
 RAGGED = Feature(
@@ -36,7 +37,7 @@ def files(tmp_path):
 
 
 def rewrite(files, change):
-    path = files.prefix + sidecar.CAPTURE_SUFFIX
+    path = f"{files.prefix}.{CAPTURE_SUFFIX}"
     arrays = dict(np.load(path))
     header = json.loads(arrays["header"].tobytes())
     change(header, arrays)
@@ -49,19 +50,19 @@ def test_what_is_written_is_read_back(files):
     read = sidecar.read(files)
     text, ragged, sparse = read.features
     assert text.values.tolist() == [b"secret\0", b"", b"\xff"]
-    assert [rows.describe(ragged.row(row)) for row in range(3)] == ["[[1]]", "[]", "[[2], [nan]]"]
-    assert [rows.describe(sparse.row(row)) for row in range(3)] == ["{7: 5}", "{2: inf}", "{}"]
-    assert (rows.non_finite_rows(ragged), rows.non_finite_rows(sparse)) == ((2,), (1,))
+    assert [values.describe(ragged.row(row)) for row in range(3)] == ["[[1]]", "[]", "[[2], [nan]]"]
+    assert [values.describe(sparse.row(row)) for row in range(3)] == ["{7: 5}", "{2: inf}", "{}"]
+    assert (values.non_finite_rows(ragged), values.non_finite_rows(sparse)) == ((2,), (1,))
     assert (read.layout, read.history) == (CAPTURE.layout, CAPTURE.history)
     with pytest.raises(UsageError, match="never overwritten"):
         sidecar.write(files.prefix, CAPTURE)
 
 
 def test_stripping_keeps_the_findings_and_none_of_the_data(files, tmp_path):
-    sidecar.write(files.prefix, CAPTURE.without_values())
+    sidecar.write(files.prefix, shareable(CAPTURE, Sharing()))
     read = sidecar.read(files)
     assert (read.experiment.rows, read.features[0].name) == ((1,), "title")
-    assert zipfile.ZipFile(files.prefix + sidecar.CAPTURE_SUFFIX).namelist() == ["header.npy"]
+    assert zipfile.ZipFile(f"{files.prefix}.{CAPTURE_SUFFIX}").namelist() == ["header.npy"]
 
 
 def test_a_failed_write_leaves_nothing_behind(files, tmp_path, monkeypatch):
@@ -77,7 +78,7 @@ def test_a_failed_write_leaves_nothing_behind(files, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=2), "Upgrade"),
+        (lambda header, _: header.update(version=3), "Upgrade"),
         (lambda header, _: header["content"].update(started="soon"), "damaged"),
         (lambda header, _: header["content"].pop("experiment"), "damaged"),
         (lambda _, arrays: arrays.update(array_0=np.array([print], object)), "damaged"),
@@ -106,7 +107,7 @@ def test_any_damaged_byte_gives_our_error_or_the_same_findings(files, tmp_path):
 
 def test_the_size_limit_is_checked_before_unpacking(files, monkeypatch):
     sidecar.write(files.prefix, CAPTURE)
-    monkeypatch.setitem(sidecar.MAX_BYTES, sidecar.CAPTURE_SUFFIX, 100)
+    monkeypatch.setitem(sidecar.MAX_BYTES, CAPTURE_SUFFIX, 100)
     with pytest.raises(LimitError):
         sidecar.read(files)
 
@@ -121,4 +122,4 @@ def test_the_size_limit_is_checked_before_unpacking(files, monkeypatch):
     ],
 )
 def test_values_read_plainly(value, text):
-    assert rows.describe(value) == text
+    assert values.describe(value) == text

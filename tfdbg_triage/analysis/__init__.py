@@ -1,1 +1,1 @@
-"""The judgement: what did harm, where it came from, and why."""
+"""Steps in, facts out: what did harm, where it came from, and why. Imports only `model`."""

@@ -1,152 +1,192 @@
-"""Which values did harm: those that reached a loss, a variable or the program's outputs."""
+"""The one definition of harm.
 
-from collections.abc import Iterator
+A NaN or Inf does harm when it reaches a loss, a variable or the program's outputs, whether as it
+is or as the index or class that it was turned into. One that reaches only a metric does none.
+One that a loss scaler discards does harm only if that keeps happening: see `loss_scaling`.
+"""
+
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tfdbg_triage.analysis.lineage import Birth, Lineage, Lineages
-from tfdbg_triage.analysis.unseen import is_scalar
-from tfdbg_triage.dump import tensors
-from tfdbg_triage.run import op_types
-from tfdbg_triage.run.dataflow import Flow, Node, Role, Value
-from tfdbg_triage.run.spans import Span
+from tfdbg_triage.analysis.decisions import decided_by_bad_values
+from tfdbg_triage.analysis.lineage import Lineages
+from tfdbg_triage.analysis.origins import Birth, History, Lineage, Origin
+from tfdbg_triage.model.health import HAS_NAN
+from tfdbg_triage.model.step import Op, Role, Step, Tensor
 
 
 @dataclass(frozen=True, slots=True)
 class Harm:
-    kind: Literal["loss", "variable", "output"]
-    value: Value
+    kind: Literal["loss", "variable", "output", "updates"]
+    tensor: Tensor
+    """The last that is not finite."""
     lineage: Lineage
+    decided: tuple[Tensor, ...] = ()
+    """The finite tensors that it went on to decide, ending with the one that was harmed."""
+
+    @property
+    def target(self) -> Tensor:
+        return self.decided[-1] if self.decided else self.tensor
 
 
-def find_harm(flow: Flow, lineages: Lineages, span: Span) -> list[Harm]:
-    """In the order in which it was done."""
-    nodes = flow.of(span)
+@dataclass(frozen=True, slots=True)
+class Effects:
+    """What the bad values of one step came to."""
+
+    harms: list[Harm]
+    """In the order in which they were done."""
+    metrics: dict[Origin, str | None]
+    """The origins that reached a metric, and its name."""
+    skipped: list[Harm]
+    """The gradients for which a loss scaler skipped the update."""
+
+
+def find_effects(
+    step: Step, lineages: Lineages | None = None, history: History | None = None
+) -> Effects:
+    lineages = lineages or Lineages([step], history)
     found = [
-        *_losses(nodes, lineages),
-        *_variables(nodes, lineages),
-        *_outputs(flow, nodes, lineages, span),
+        *_losses(step, lineages),
+        *_variables(step, lineages),
+        *_outputs(step, lineages),
     ]
-    fresh = [harm for harm in found if harm.lineage.origin.birth is not Birth.KNOWN]
-    return sorted(fresh, key=lambda harm: harm.value.node.order)
-
-
-def _losses(nodes: list[Node], lineages: Lineages) -> Iterator[Harm]:
-    """A loss is the last scalar computed before a gradient is taken."""
-    last: Value | None = None
-    for node in nodes:
-        if not node.backward and (
-            node.role is Role.COMPUTE
-            and node.inputs
-            and node.outputs
-            and is_scalar(node.outputs[0])
+    metrics: dict[Origin, str | None] = {}
+    for tensor, name in step.metrics.items():
+        if (lineage := lineages.of.get(tensor)) and not (
+            lineage.planted or lineage.origin.is_blind
         ):
-            last = node.outputs[0]
-        if not node.computes_gradient:
+            metrics[lineage.origin] = metrics.get(lineage.origin) or name
+    harmed = {harm.lineage.origin for harm in found}
+    for harm in _decisions(step, lineages):
+        found += [harm] * (harm.lineage.origin not in harmed)
+    harms = []
+    for harm in sorted(found, key=lambda harm: harm.target.op.order):
+        origin = harm.lineage.origin
+        if history and _is_a_known_metric(harm, history):
+            metrics.setdefault(origin, None)
+        elif origin.birth is not Birth.KNOWN:
+            harms.append(harm)
+    tested = (t for t in step.scaled_gradients if t.suspect and t in lineages.of)
+    return Effects(harms, metrics, [Harm("updates", t, lineages.of[t]) for t in tested])
+
+
+def line_of(origin: Origin) -> Hashable:
+    """The same for one line's op in the training function and in the validation function."""
+    return origin.op.type, origin.op.place.source
+
+
+def _is_a_known_metric(harm: Harm, history: History) -> bool:
+    """Without a gradient, a program's own metric looks just like its loss. Training tells which."""
+    origin = harm.lineage.origin
+    if harm.kind == "variable" or not (history.metric_lines and harm.target.is_scalar):
+        return False
+    trains = any(op.backward for op in origin.op.step.ops)
+    return not trains and origin.tensor.is_scalar and line_of(origin) in history.metric_lines
+
+
+def _losses(step: Step, lineages: Lineages) -> Iterator[Harm]:
+    for loss in step.losses:
+        lineage = lineages.of.get(loss)
+        if lineage is None or not _spoils_the_loss(loss, lineage):
             continue
-        if last in lineages.of and last is not None and _is_loss(last, lineages.of[last]):
-            lineage = lineages.of[last]
-            if blamed := lineages.blame_arithmetic(last) if lineage.planted else lineage:
-                yield Harm("loss", last, blamed)
-        last = None
+        if blamed := lineages.blame_arithmetic(loss) if lineage.planted else lineage:
+            yield Harm("loss", loss, blamed)
 
 
-def _is_loss(value: Value, lineage: Lineage) -> bool:
-    node = value.node
+def _spoils_the_loss(loss: Tensor, lineage: Lineage) -> bool:
+    op, origin = loss.op, lineage.origin.op
     # Loss scaling overflows by design, and what it overflows is no longer the loss.
-    scaled = (
-        lineage.origin.node is node and node.type == "Mul" and not value.kinds & tensors.HAS_NAN
-    )
-    from_gradient = lineage.origin.node.backward and lineage.origin.node.order < node.order
-    sources = {operand.source.node.role for operand in node.inputs if operand.kinds}
+    scaled = origin is op and op.kind == "multiply" and not loss.bad & HAS_NAN
+    from_gradient = origin.backward and origin.order < op.order
+    if (scaled or from_gradient) and any(other.kind == "check" for other in op.step.ops):
+        return False
+    sources = {operand.source.op.role for operand in op.inputs if operand.bad}
     compared = lineage.planted and bool(sources & {Role.READ, Role.OUTSIDE} or not sources)
-    return not (scaled or from_gradient or compared)
+    return not compared
 
 
-def _variables(nodes: list[Node], lineages: Lineages) -> Iterator[Harm]:
-    for node in nodes:
-        if node.role is Role.WRITE and node.state in lineages.of and node.state is not None:
-            lineage: Lineage | None = lineages.of[node.state]
-            written = [v for v in node.inputs[1:] if v.kinds or (v.tainted and _from_gradient(v))]
-            if lineage and lineage.planted and not op_types.replaces_variable(node.type):
-                lineage = lineages.blame_arithmetic(node.state) if written else None
+def _variables(step: Step, lineages: Lineages) -> Iterator[Harm]:
+    for op in step.ops:
+        if op.role is Role.WRITE and op.state and op.state not in step.metrics:
+            lineage = lineages.of.get(op.state)
+            written = lineage and any(map(_is_bad_to_store, op.inputs[1:]))
+            if lineage and written and lineage.planted and op.kind != "assign":
+                lineage = lineages.blame_arithmetic(op.state)
             # Loading or storing a value is not yet harm; using it may be.
-            if lineage and not lineage.planted and lineage.computed and written:
-                yield Harm("variable", node.state, lineage)
-        elif node.role is Role.READ and node.outputs and node.outputs[0] in lineages.of:
-            lineage, state = lineages.of[node.outputs[0]], node.inputs[0]
-            if lineage.computed and not lineage.planted:
-                yield Harm("variable", state if state in lineages.of else node.outputs[0], lineage)
+            if lineage and written and lineage.computed and not lineage.planted:
+                yield Harm("variable", op.state, lineage)
+        elif op.role is Role.READ and op.outputs and (lineage := lineages.of.get(op.outputs[0])):
+            state = op.inputs[0]
+            if lineage.computed and not lineage.planted and state not in state.op.step.metrics:
+                yield Harm("variable", state if state in lineages.of else op.outputs[0], lineage)
 
 
-def _from_gradient(value: Value) -> bool:
-    node = value.source.node
-    return node.backward or any(v.node.backward and v.kinds for v in node.inputs)
+def _is_bad_to_store(tensor: Tensor) -> bool:
+    if not tensor.tainted or tensor.is_complex:
+        return tensor.suspect
+    op = tensor.source.op
+    return op.backward or any(operand.op.backward and operand.bad for operand in op.inputs)
 
 
-def _outputs(flow: Flow, nodes: list[Node], lineages: Lineages, span: Span) -> Iterator[Harm]:
-    """What a call returned, or an eager op made, that no later op uses: the program took it."""
-    returned = [
-        v for v in flow.returned if v.node.span is span and (is_scalar(v) or not span.cut_short)
-    ]
-    eager = [node for node in nodes if node.op.graph is None and node.role is Role.COMPUTE]
-    unrecorded = (node.outputs[0] for node in nodes if node.role is Role.OUTSIDE)
-    may_be_bad = {value.eager_id for value in unrecorded if _may_have_been_bad(value)}
-    for node in eager:
-        value = node.result
-        # The next id but one is what an unrecorded `Identity` of the value would get.
-        copied = value and not is_scalar(value) and (value.eager_id or 0) + 2 in may_be_bad
-        pending = span.cut_short and value and not is_scalar(value)  # Its reader may be cut off.
-        if (
-            value
-            and not (copied or pending)
-            and not any(o.consumers for o in node.outputs if o is not value)
-        ):
-            returned.append(value)
-    # An eager tape also computes gradients that nobody asked for, and loss scaling discards some.
-    # They are the program's result only if it neither checks nor applies any.
-    first_gradient = next((node.order for node in nodes if node.computes_gradient), 0)
-    uses_gradients = any(
-        node.type in op_types.CHECKS or (node.role is Role.WRITE and node.order > first_gradient)
-        for node in nodes
-    )
-    for value in returned:
-        lineage = lineages.of.get(value)
-        if lineage is None or not value.kinds or lineage.planted:
+def _outputs(step: Step, lineages: Lineages) -> Iterator[Harm]:
+    for tensor, output in step.outputs.items():
+        lineage = lineages.of.get(tensor)
+        if lineage is None or not tensor.bad or lineage.planted or _left_a_metric(tensor, lineages):
             continue
-        from_gradient = any(step.node.backward for step in lineages.way_back(value))
-        if from_gradient and uses_gradients and (value.node.backward or not value.node.is_call):
-            continue
-        readers = {reader.type for reader in value.readers()} - op_types.SHAPE_ONLY
-        only_checked = is_scalar(value) and readers <= op_types.CHECKS and not from_gradient
-        looked_up = lineage.origin.birth is Birth.WEIGHTS and value.node.is_call and span.is_step
-        if (not readers or only_checked) and (lineage.computed or looked_up):
-            yield Harm("output", value, lineage)
+        if any(earlier.op.backward for earlier in lineages.way_back(tensor)):
+            tested = any(op.kind == "check" for op in tensor.readers())
+            if tested or (_uses_gradients(step) and (tensor.op.backward or not output.returned)):
+                continue
+        looked_up = lineage.origin.birth is Birth.WEIGHTS and output.returned and step.is_step
+        if lineage.computed or looked_up:
+            yield Harm("output", tensor, lineage)
 
 
-def _may_have_been_bad(value: Value) -> bool:
-    """Whether what reads it either shows a NaN or Inf, or is able to absorb one."""
-    absorbing = (
-        op_types.SELECTS | op_types.CHECKS | op_types.SOFTMAXES | {"Minimum", "Maximum", "Max"}
+def _left_a_metric(tensor: Tensor, lineages: Lineages) -> bool:
+    through = (t in t.op.step.metrics for t in lineages.way_back(tensor))
+    return lineages.of[tensor].origin.birth is Birth.METRIC or any(through)
+
+
+def _uses_gradients(step: Step) -> bool:
+    """An eager tape also computes gradients that nobody asked for, and loss scaling discards some.
+
+    They are the program's result only if it neither checks nor applies any.
+    """
+    first = next((op.order for op in step.ops if op.computes_gradient), 0)
+    return any(
+        op.kind == "check" or (op.role is Role.WRITE and op.order > first) for op in step.ops
     )
-    return any(n.type in absorbing or any(v.kinds for v in n.outputs) for n in value.readers())
 
 
-def find_absorber(value: Value, lineages: Lineages) -> Node | None:
+def _decisions(step: Step, lineages: Lineages) -> Iterator[Harm]:
+    for bad, path in decided_by_bad_values(step, lineages):
+        target, lineage = path[-1], lineages.of[bad]
+        if _left_a_metric(bad, lineages) or target in step.metrics:
+            continue
+        if target in step.losses:
+            yield Harm("loss", bad, lineage, path)
+        elif target in step.outputs:
+            yield Harm("output", bad, lineage, path)
+        elif target is target.op.state:
+            yield Harm("variable", bad, lineage, path)
+
+
+def find_absorber(tensor: Tensor, lineages: Lineages) -> Op | None:
     """The first op downstream that takes the bad value and gives a finite result."""
-    origin = lineages.of[value].origin if value in lineages.of else None
-    waiting, seen, checker = [value], {value}, None
+    origin = lineages.of[tensor].origin if tensor in lineages.of else None
+    waiting, seen, checker = [tensor], {tensor}, None
     for current in waiting:
-        for node in current.consumers:
-            outputs = node.outputs or ([node.state] if node.state else [])
-            onward = [v for v in outputs if v in lineages.of and lineages.of[v].origin is origin]
-            uses_values = node.role is Role.COMPUTE and node.type not in op_types.SHAPE_ONLY
-            if uses_values and not onward and any(v.observed and not v.kinds for v in outputs):
-                return node
-            if node.type in op_types.CHECKS:
-                checker = checker or node
-            for output in onward or (outputs if node.role is Role.CARRY else ()):
-                if output not in seen:
-                    seen.add(output)
-                    waiting.append(output)
+        for op in current.consumers:
+            results = op.results
+            onward = [t for t in results if t in lineages.of and lineages.of[t].origin is origin]
+            uses_values = op.role is Role.COMPUTE and not op.meaning.shape_only
+            if uses_values and not onward and any(t.observed and not t.bad for t in results):
+                return op
+            if op.kind == "check":
+                checker = checker or op
+            for result in onward or (results if op.role is Role.CARRY else ()):
+                if result not in seen:
+                    seen.add(result)
+                    waiting.append(result)
     return checker

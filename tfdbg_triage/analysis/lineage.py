@@ -1,341 +1,274 @@
 """For every value that is not finite: which earlier one it came from, or that it began here."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tfdbg_triage.analysis import intent, unseen
-from tfdbg_triage.dump.tensors import HAS_INF, HAS_NAN, HAS_NEG_INF, HAS_UNSPECIFIED
-from tfdbg_triage.run import op_types
-from tfdbg_triage.run.dataflow import Flow, Node, Role, Value, ancestors
+from tfdbg_triage.analysis import masks
+from tfdbg_triage.analysis.origins import Birth, History, Lineage, Origin
+from tfdbg_triage.model import unknowns
+from tfdbg_triage.model.health import HAS_INF, HAS_NAN, HAS_NEG_INF, HAS_UNSPECIFIED
+from tfdbg_triage.model.step import Op, Role, Step, Tensor, ancestors
 
 _MOST_OTHER_ORIGINS = 8
 
 
-class Birth(Enum):
-    MADE = auto()
-    """Computed from finite operands."""
-    TURNED = auto()
-    """A deliberate or usually harmless Inf went bad here."""
-    DATA = auto()
-    WEIGHTS = auto()
-    PLANTED = auto()
-    """Put there on purpose, as a mask or a bound."""
-    RECEIVED = auto()
-    """Sent by another worker."""
-    UNSEEN = auto()
-    """It came from somewhere that the dump does not show."""
-    KNOWN = auto()
-    """Left over from a fault that is already reported."""
-
-
-@dataclass(eq=False, slots=True)
-class Origin:
-    birth: Birth
-    node: Node
-    value: Value
-    inferred: bool = False
-    from_earlier: bool = False
-    """Earlier steps, which this flow may lack, could tell more."""
-
-    @property
-    def rank(self) -> tuple[bool, bool, int]:
-        return self.birth is Birth.PLANTED, self.birth is Birth.KNOWN, self.node.order
-
-
-@dataclass(frozen=True, slots=True)
-class Lineage:
-    origin: Origin
-    kinds: int
-    parent: Value | None = None
-    inferred: bool = False
-    """Whether the link to `parent` is."""
-    computed: bool = False
-    """Some arithmetic has used it since its origin."""
-    others: tuple[Origin, ...] = ()
-
-    @property
-    def planted(self) -> bool:
-        return self.origin.birth is Birth.PLANTED
-
-
-@dataclass
-class History:
-    """What earlier steps showed."""
-
-    absorbers: set[tuple[Hashable, Hashable]] = field(default_factory=set)
-    """Pairs of an origin and an op that took its Inf and gave a finite result."""
-    ruined: set[Hashable] = field(default_factory=set)
-    has_gaps: bool = False
-    doubts_links: bool = False
-    faults_in_setup: bool = False
-
-
 class Lineages:
-    def __init__(self, flow: Flow, history: History) -> None:
-        self.of: dict[Value, Lineage] = {}
-        self._history = history
-        self._bad_so_far: list[Value] = []
-        self._disguised: dict[Node, Value] = {}
-        for node in flow.nodes:
-            if node.type.startswith("MaxPool") and node.inputs and node.inputs[0] in self.of:
-                self._disguised[node] = node.inputs[0]
-            for value in node.outputs or ([node.state] if node.state else ()):
-                if (value.kinds or value.tainted) and (lineage := self._explain(node, value)):
-                    self.of[value] = lineage
-                    if value.observed:
-                        self._bad_so_far.append(value)
+    def __init__(self, steps: Sequence[Step], history: History | None = None) -> None:
+        self.steps = steps
+        self.of: dict[Tensor, Lineage] = {}
+        self._history = history or History()
+        self._made_in_setup: list[Tensor] = []
+        self._disguised: dict[Op, Tensor] = {}
+        for step in steps:
+            for op in step.ops:
+                for tensor in op.outputs or op.results:
+                    if (tensor.bad or tensor.tainted) and (lineage := self._explain(op, tensor)):
+                        self.of[tensor] = lineage
+                        if tensor.observed and lineage.computed and not step.is_step:
+                            self._made_in_setup.append(tensor)
+                if self.of and op.inputs and op.inputs[0] in self.of and op.kind == "max-pool":
+                    self._disguised[op] = op.inputs[0]
 
-    def path(self, value: Value) -> list[Value]:
-        """From the origin to `value`."""
-        return list(self.way_back(value))[::-1]
+    def path(self, tensor: Tensor) -> list[Tensor]:
+        """From the origin to `tensor`."""
+        return list(self.way_back(tensor))[::-1]
 
-    def way_back(self, value: Value | None) -> Iterator[Value]:
-        while value is not None:
-            yield value
-            value = self.of[value].parent
+    def way_back(self, tensor: Tensor | None) -> Iterator[Tensor]:
+        while tensor in self.of and tensor is not None:
+            yield tensor
+            tensor = self.of[tensor].parent
 
-    def _explain(self, node: Node, value: Value) -> Lineage | None:
-        suspects = [operand for operand in node.inputs if operand in self.of]
-        if not value.observed:
-            if node.role is Role.OPAQUE:
+    def origins(self, step: Step | None = None) -> list[Origin]:
+        found = {lineage.origin: None for lineage in self.of.values()}
+        return [origin for origin in found if step in (None, origin.op.step)]
+
+    def _explain(self, op: Op, tensor: Tensor) -> Lineage | None:
+        suspects = [operand for operand in op.inputs if operand in self.of]
+        if not tensor.observed:
+            if op.role is Role.OPAQUE:
                 return None  # It may as well have absorbed them; its consumers will tell.
-            return self._inherit(node, value, suspects) if suspects else None
-        if node.role is Role.READ:
-            return self._explain_read(node, value)
-        if node.role is Role.FETCH:
-            if relevant := self._relevant(value, self._computed_into_a_dataset(value.slot)):
-                return self._inherit(node, value, relevant, inferred=True)
-            mask = intent.looks_deliberate(value) and value.kinds == HAS_NEG_INF
-            origin = Origin(Birth.PLANTED if mask else Birth.DATA, node, value)
-            origin.from_earlier = self._history.faults_in_setup
-            return Lineage(origin, value.kinds)
-        if node.role is Role.OPAQUE:
-            return self._explain_opaque(node, value, value)
-        if node.type in ("Const", "RestoreV2"):
-            return _born(
-                Birth.PLANTED if intent.looks_deliberate(value) else Birth.WEIGHTS, node, value
-            )
-        suspects = self._relevant(value, suspects)
+            return self._inherit(op, tensor, suspects) if suspects else None
+        if op.role is Role.READ:
+            return self._explain_read(op, tensor)
+        if op.role is Role.FETCH:
+            return self._explain_fetch(op, tensor)
+        if op.role is Role.OPAQUE:
+            return self._explain_opaque(op, tensor, tensor)
+        if op.kind in ("constant", "restore"):
+            return _born(Birth.PLANTED if masks.looks_deliberate(tensor) else Birth.WEIGHTS, tensor)
+        suspects = self._relevant(tensor, suspects)
         harmful = [operand for operand in suspects if not self.of[operand].planted]
-        if any(operand.kinds for operand in harmful) or (
-            harmful and not unseen.surely_made(node, value)
+        if any(operand.bad for operand in harmful) or (
+            harmful and not unknowns.surely_made(tensor)
         ):
-            if self._turns_bad(node, value, harmful):
-                return _born(Birth.TURNED, node, value)
-            return self._inherit(node, value, harmful)
-        if suspects and not harmful and intent.keeps_mask(node, value):
-            return self._inherit(node, value, suspects)
-        if intent.is_additive_mask(node, value):
-            return _born(Birth.PLANTED, node, value)
-        swapped = self._relevant(value, [v for v in unseen.alternatives(node) if v in self.of])
-        if swapped and not suspects and not unseen.could_make(node, value):
-            return self._inherit(node, value, swapped, inferred=True)
-        sure = any(operand.kinds for operand in suspects)
-        if not sure and (found := self._explain_unseen(node, value)):
+            if self._turns_bad(op, tensor, harmful):
+                return _born(Birth.TURNED, tensor)
+            return self._inherit(op, tensor, harmful)
+        if suspects and not harmful and masks.keeps_mask(tensor):
+            return self._inherit(op, tensor, suspects)
+        if masks.is_additive_mask(tensor):
+            return _born(Birth.PLANTED, tensor)
+        if any(operand.is_complex for operand in op.inputs):
+            return _born(Birth.COMPLEX, tensor)
+        swapped = self._relevant(tensor, [t for t in unknowns.alternatives(op) if t in self.of])
+        if swapped and not suspects and not unknowns.could_make(tensor):
+            return self._inherit(op, tensor, swapped, inferred=True)
+        sure = any(operand.bad for operand in suspects)
+        if not sure and (found := self._explain_unseen(op, tensor)):
             return found
-        if suspects and not unseen.surely_made(node, value):
-            return _born(Birth.TURNED, node, value, inferred=not sure)
-        if op_types.joins_workers(node.type):
-            return _born(Birth.RECEIVED, node, value)
-        if hidden := self._behind_a_max_pool(node):
-            return self._inherit(node, value, [hidden], inferred=True)
-        # Where traces are lost, those of a loop's other iterations may have taken their place.
-        graph = node.op.graph
-        shifted = node.span.incomplete and graph is not None and graph.top is not graph
-        doubted = self._history.doubts_links and any(
-            not v.observed and v.summary for v in node.inputs
-        )
-        if shifted or doubted or node.type in op_types.MOVES:
-            return _born(Birth.UNSEEN, node, value)
-        return _born(Birth.MADE, node, value, inferred=bool(unseen.operands(node)))
+        if suspects and not unknowns.surely_made(tensor):
+            return _born(Birth.TURNED, tensor, inferred=not sure)
+        if op.kind == "exchange":
+            return _born(Birth.RECEIVED, tensor)
+        if hidden := self._behind_a_max_pool(op):
+            return self._inherit(op, tensor, [hidden], inferred=True)
+        if op in op.step.doubtful or op.meaning.moves:
+            return _born(Birth.UNSEEN, tensor)
+        return _born(Birth.MADE, tensor, inferred=bool(unknowns.float_operands(op)))
 
-    def _computed_into_a_dataset(self, slot: int) -> list[Value]:
-        """Eager results, made before the steps, that a dataset took as this part of its batches."""
-        return [
-            value
-            for value in self._bad_so_far
-            if not value.node.span.is_step and self.of[value].computed
-            for user in value.consumers
-            if "Dataset" in user.type and user.inputs[slot : slot + 1] == [value]
+    def _explain_fetch(self, op: Op, tensor: Tensor) -> Lineage:
+        # Eager results, made before the steps, that a dataset took as this part of its batches.
+        stored = [
+            made
+            for made in self._made_in_setup
+            for user in made.consumers
+            if user.kind == "dataset" and user.inputs[tensor.slot : tensor.slot + 1] == [made]
         ]
+        if relevant := self._relevant(tensor, stored):
+            return self._inherit(op, tensor, relevant, inferred=True)
+        mask = masks.looks_deliberate(tensor) and tensor.bad == HAS_NEG_INF
+        birth, earlier = Birth.PLANTED if mask else Birth.DATA, self._history.faults_in_setup
+        return Lineage(Origin(birth, tensor, tensor.bad, from_earlier=earlier), tensor.bad)
 
-    def _behind_a_max_pool(self, node: Node) -> Value | None:
+    def _behind_a_max_pool(self, op: Op) -> Tensor | None:
         """MaxPool turns a window of NaN into the lowest finite number, which soon overflows."""
-        if not self._disguised or node.type in op_types.PARTIAL or node.backward:
+        if not self._disguised or op.meaning.partial or op.backward:
             return None
-        pools = (earlier for earlier in ancestors(node.inputs) if earlier in self._disguised)
-        return next((self._disguised[p] for p in pools if self._disguised[p].kinds & HAS_NAN), None)
+        pools = (earlier for earlier in ancestors(op.inputs) if earlier in self._disguised)
+        return next((self._disguised[p] for p in pools if self._disguised[p].bad & HAS_NAN), None)
 
-    def _relevant(self, value: Value, suspects: Sequence[Value]) -> list[Value]:
+    def _relevant(self, tensor: Tensor, suspects: Sequence[Tensor]) -> list[Tensor]:
         """A NaN explains a NaN better than an Inf does, and never explains an Inf."""
-        if value.kinds & HAS_UNSPECIFIED:
+        if tensor.bad & HAS_UNSPECIFIED:
             return list(suspects)
-        if not value.kinds & HAS_NAN:
-            return [s for s in suspects if self.of[s].kinds & (HAS_INF | HAS_UNSPECIFIED)]
-        sure_nan = [s for s in suspects if s.kinds & HAS_NAN and not self.of[s].planted]
+        if not tensor.bad & HAS_NAN:
+            return [s for s in suspects if self.of[s].bad & (HAS_INF | HAS_UNSPECIFIED)]
+        sure_nan = [s for s in suspects if s.bad & HAS_NAN and not self.of[s].planted]
         return sure_nan or list(suspects)
 
-    def _turns_bad(self, node: Node, value: Value, harmful: Sequence[Value]) -> bool:
-        if any(self.of[operand].kinds & ~HAS_INF for operand in harmful):
+    def _turns_bad(self, op: Op, tensor: Tensor, harmful: Sequence[Tensor]) -> bool:
+        if any(self.of[operand].bad & ~HAS_INF for operand in harmful):
             return False
-        if node.type in ("Softmax", "LogSoftmax") and value.kinds & HAS_NAN:
-            return all(self.of[operand].kinds == HAS_NEG_INF for operand in harmful)
-        if node.type == "Sub" and value.kinds & HAS_NAN and len(harmful) == 1:
+        if op.kind == "softmax" and tensor.bad & HAS_NAN:
+            return all(self.of[operand].bad == HAS_NEG_INF for operand in harmful)
+        if op.kind == "subtract" and tensor.bad & HAS_NAN and len(harmful) == 1:
             # A hand-written softmax: the maximum of a masked row is just the mask again.
             made_by = self.of[harmful[0]].origin
-            masked = any(self.of[v].planted for v in node.inputs if v in self.of)
-            if masked and made_by.birth is Birth.TURNED and made_by.node.type == "Max":
+            masked = any(self.of[v].planted for v in op.inputs if v in self.of)
+            if masked and made_by.birth is Birth.TURNED and made_by.op.kind == "max":
                 return True
-        if node.type in op_types.SELECTS or node.type in op_types.MOVES:
+        if op.kind == "select" or op.meaning.moves:
             return False  # These only let a value through.
         usual = self._history.absorbers
-        return all((self.of[operand].origin.node.key, node.key) in usual for operand in harmful)
+        return all(
+            (self.of[operand].origin.op.definition, op.definition) in usual for operand in harmful
+        )
 
     def _inherit(
-        self, node: Node, value: Value, parents: Sequence[Value], inferred: bool = False
+        self, op: Op, tensor: Tensor, parents: Sequence[Tensor], inferred: bool = False
     ) -> Lineage:
         # An operand that is known to be bad outranks one that only may be.
-        parent = min(
-            parents, key=lambda p: (self.of[p].planted, not p.kinds, self.of[p].origin.rank)
-        )
+        parent = min(parents, key=lambda p: (self.of[p].planted, not p.bad, self.of[p].origin.rank))
         chosen = self.of[parent]
-        kinds, others = 0, dict.fromkeys(chosen.others)
+        bad, others = 0, dict.fromkeys(chosen.others)
         for other in parents:
             lineage = self.of[other]
-            kinds |= lineage.kinds
-            if other.kinds and lineage.origin is not chosen.origin and not lineage.planted:
+            bad |= lineage.bad
+            if other.bad and lineage.origin is not chosen.origin and not lineage.planted:
                 others.update(dict.fromkeys([lineage.origin, *lineage.others]))
-        moves = node.type in op_types.MOVES or node.type == "Cast" or node.role is not Role.COMPUTE
+        moves = op.meaning.moves or op.kind == "cast" or op.role is not Role.COMPUTE
         return Lineage(
             chosen.origin,
-            value.kinds or kinds,
+            tensor.bad or bad,
             parent,
-            inferred or node.inferred or node.role is Role.GUESS,
+            inferred or op.inferred or op.role is Role.GUESS,
             chosen.computed or not moves,
             tuple(others)[:_MOST_OTHER_ORIGINS],
         )
 
-    def _explain_read(self, node: Node, value: Value) -> Lineage:
-        state = node.inputs[0]
-        lineage = self.of.get(state) or self._explain_state(node, state, value)
-        if lineage is not None:
+    def _explain_read(self, op: Op, tensor: Tensor) -> Lineage:
+        state, history, step = op.inputs[0], self._history, op.step
+        if (lineage := self.of.get(state) or self._explain_state(op, state, tensor)) is not None:
             self.of[state] = lineage
             loaded = lineage.origin.birth in (Birth.WEIGHTS, Birth.DATA) and not lineage.computed
             if not loaded:
-                return self._inherit(node, value, [state])
-        birth = Birth.PLANTED if intent.looks_deliberate(value) else Birth.WEIGHTS
-        was_finite = node.before is not None and not node.before.kinds
-        never_written = state.node.role is Role.OUTSIDE
-        if node.variable in self._history.ruined:
-            return _born(Birth.KNOWN, node, value)
-        skipped = self._history.has_gaps and (never_written or state.node.span is not node.span)
-        # A metric's total is written inside calls, where its handle is not always matched.
-        a_total = node.span.steps_before and not node.span.is_step and unseen.is_scalar(value)
+                return self._inherit(op, tensor, [state])
+        if op.variable in history.ruined:
+            return _born(Birth.KNOWN, tensor)
+        if self._reads_a_spoiled_metric(op):
+            used = op.place.purpose != "metric"
+            return Lineage(Origin(Birth.METRIC, tensor, tensor.bad, from_earlier=used), tensor.bad)
+        birth = Birth.PLANTED if masks.looks_deliberate(tensor) else Birth.WEIGHTS
+        was_finite = op.before is not None and not op.before.bad
+        never_written = state.op.role is Role.OUTSIDE
+        skipped = step.lacks.history and (never_written or state.op.step is not step)
+        # A running total is written inside calls, where its handle is not always matched.
+        a_total = step.position and not step.is_step and tensor.is_scalar
         if (never_written and was_finite) or ((skipped or a_total) and birth is Birth.WEIGHTS):
             birth = Birth.UNSEEN
-        origin = Origin(birth, node, value, from_earlier=never_written)
-        return Lineage(origin, value.kinds, computed=birth is Birth.UNSEEN)
+        origin = Origin(birth, tensor, tensor.bad, from_earlier=never_written)
+        return Lineage(origin, tensor.bad, computed=birth is Birth.UNSEEN)
 
-    def _explain_state(self, read: Node, state: Value, value: Value) -> Lineage | None:
+    def _reads_a_spoiled_metric(self, op: Op) -> bool:
+        spoiled = self._history.spoiled_metrics
+        return bool(spoiled) and (op.variable in spoiled or op.place.purpose == "metric")
+
+    def _explain_state(self, read: Op, state: Tensor, tensor: Tensor) -> Lineage | None:
         """The last write had nothing known to be bad, yet the variable now is."""
-        writer = state.node
-        if writer.role is not Role.WRITE or read.variable in self._history.ruined:
+        writer, history = state.op, self._history
+        if writer.role is not Role.WRITE or read.variable in history.ruined:
             return None
-        state.kinds = value.kinds
-        hidden = unseen.operands(writer)
-        loose = (
-            unseen.loose_end(writer, value, hidden, self._bad_before(writer)) if hidden else None
-        )
-        if loose is not None:
-            return self._inherit(writer, state, [loose], inferred=True)
-        leaves = [leaf for operand in hidden for leaf in unseen.leaves(operand)]
-        if state.summary is not None or any(unseen.is_lost(leaf) for leaf in leaves):
-            return _born(Birth.UNSEEN, writer, state)
-        was_finite = writer.before is not None and not writer.before.kinds
-        divides_by_zero = "Apply" in writer.type and any(map(unseen.is_zero, writer.inputs))
-        if op_types.replaces_variable(writer.type) or not (was_finite or divides_by_zero):
+        if self._reads_a_spoiled_metric(read):
+            return None
+        if (link := writer.step.links.get(state)) and link.tensor in self.of:
+            return replace(self._inherit(writer, state, [link.tensor], True), bad=tensor.bad)
+        lost = any(map(unknowns.is_lost, unknowns.leaves(unknowns.float_operands(writer))))
+        if state.counts is not None or lost:
+            return _born(Birth.UNSEEN, state, bad=tensor.bad)
+        was_finite = writer.before is not None and not writer.before.bad
+        by_zero = has_a_zero_setting(writer)
+        if writer.kind == "assign" or not (was_finite or by_zero):
             return None
         # With no record of the calls, the read may even belong to a later step than it seems to.
-        unrecorded = read.span.lacks_executions and not (divides_by_zero and writer.op.graph)
-        if unrecorded or (writer.span is not read.span and self._history.has_gaps):
-            return _born(Birth.UNSEEN, writer, state)
-        return _born(Birth.MADE, writer, state, inferred=True)
+        unrecorded = read.step.lacks.calls and not (by_zero and not writer.definition.eager)
+        if unrecorded or (writer.step is not read.step and read.step.lacks.history):
+            return _born(Birth.UNSEEN, state, bad=tensor.bad)
+        return _born(Birth.MADE, state, inferred=True, bad=tensor.bad)
 
-    def _explain_opaque(self, call: Node, output: Value, value: Value) -> Lineage:
-        """A call with a blind inside gave `output`, which is or led to `value`."""
-        given = [v for v in call.inputs if v in self.of and not self.of[v].planted]
+    def _explain_opaque(self, call: Op, output: Tensor, tensor: Tensor) -> Lineage:
+        """A call with a blind inside gave `output`, which is or led to `tensor`."""
+        given = [t for t in call.inputs if t in self.of and not self.of[t].planted]
         # A gradient function is also given forward values, whose Inf it may well ignore.
-        given = self._relevant(value, [v for v in given if v.node.backward or not call.backward])
+        given = self._relevant(tensor, [t for t in given if t.op.backward or not call.backward])
         if given:
             return self._inherit(call, output, given, inferred=True)
-        return Lineage(Origin(Birth.UNSEEN, call, output), value.kinds, computed=True)
+        return _born(Birth.UNSEEN, output, bad=tensor.bad)
 
-    def _explain_unseen(self, node: Node, value: Value) -> Lineage | None:
-        """No operand is known to be bad. One that has no summary may be."""
-        passes = node.role is not Role.COMPUTE
-        if passes and (twin := unseen.twin(value, self._bad_so_far)):
-            return self._inherit(node, value, [twin], inferred=True)
-        if node.role is Role.OUTSIDE:
-            return _born(
-                Birth.PLANTED if intent.looks_deliberate(value) else Birth.DATA, node, value
-            )
-        carried = node.inputs[:1] if node.role is Role.CONTAINER else node.inputs
-        hidden = [v for v in carried if v.summary is None] if passes else unseen.operands(node)
-        if not (hidden or passes) or unseen.surely_made(node, value):
+    def _explain_unseen(self, op: Op, tensor: Tensor) -> Lineage | None:
+        """No operand is known to be bad. One that has no counts may be."""
+        passes, link = op.role is not Role.COMPUTE, op.step.links.get(tensor)
+        if link and link.identical:
+            return self._inherit(op, tensor, [link.tensor], inferred=True)
+        if op.role is Role.OUTSIDE:
+            return _born(Birth.PLANTED if masks.looks_deliberate(tensor) else Birth.DATA, tensor)
+        hidden = unknowns.hidden_operands(op)
+        if not (hidden or passes) or unknowns.surely_made(tensor):
             return None
-        leaves = [leaf for operand in hidden for leaf in unseen.leaves(operand)]
-        if known := self._relevant(value, [leaf for leaf in leaves if leaf in self.of]):
-            return self._inherit(node, value, known, inferred=True)
+        leaves = unknowns.leaves(hidden)
+        if known := self._relevant(tensor, [leaf for leaf in leaves if leaf in self.of]):
+            return self._inherit(op, tensor, known, inferred=True)
         for leaf in leaves:
-            if leaf.node.role is Role.OPAQUE and not unseen.shown_finite(leaf):
-                self.of[leaf] = self._explain_opaque(leaf.node, leaf, value)
-                return self._inherit(node, value, [leaf], inferred=True)
-        lost = [leaf for leaf in leaves if unseen.is_lost(leaf)]
-        eager = any(leaf.eager_id for leaf in leaves)
-        could_make = not passes and unseen.could_make(node, value)
-        if (eager or not could_make) and not (lost and node.span.incomplete):
-            loose = unseen.loose_end(node, value, hidden, self._bad_so_far, strict=could_make)
-            if loose is not None and self._relevant(value, [loose]):
-                return self._inherit(node, value, [loose], inferred=True)
-        outside = [v for v in leaves if v.node.role is Role.OUTSIDE and not unseen.shown_finite(v)]
+            if leaf.op.role is Role.OPAQUE and not unknowns.shown_finite(leaf):
+                self.of[leaf] = self._explain_opaque(leaf.op, leaf, tensor)
+                return self._inherit(op, tensor, [leaf], inferred=True)
+        lost = any(map(unknowns.is_lost, leaves))
+        if link and not (lost and op.step.lacks.tensors) and self._relevant(tensor, [link.tensor]):
+            return self._inherit(op, tensor, [link.tensor], inferred=True)
+        outside = [t for t in leaves if t.op.role is Role.OUTSIDE and not unknowns.shown_finite(t)]
         if lost or (passes and not outside):
-            origin = Origin(Birth.UNSEEN, node, value, from_earlier=passes)
-            echo = node.is_call and not node.inputs  # A value that a taped call kept for later.
-            return Lineage(origin, value.kinds, computed=not echo)
-        bound = intent.takes_a_bound(node, value)
-        if not outside or (could_make and not bound and not any(map(unseen.shown_bad, outside))):
+            origin = Origin(Birth.UNSEEN, tensor, tensor.bad, from_earlier=passes)
+            echo = passes and op.definition.eager and not op.inputs  # Kept by a taped call.
+            return Lineage(origin, tensor.bad, computed=not echo)
+        bound = masks.takes_a_bound(tensor)
+        could_make = not passes and unknowns.could_make(tensor)
+        if not outside or (could_make and not bound and not any(map(unknowns.shown_bad, outside))):
             return None
-        leaf = next(filter(unseen.shown_bad, outside), outside[0])
-        birth = Birth.PLANTED if bound else Birth.DATA
-        if birth is Birth.DATA and leaf.eager_id and self._history.has_gaps:
-            return _born(Birth.UNSEEN, node, value)  # The op that made it may be among the lost.
-        arrival = unseen.arrival(leaf)
-        origin = Origin(
-            birth, arrival.node, arrival, inferred=True, from_earlier=bool(leaf.eager_id)
-        )
-        self.of[leaf] = Lineage(origin, value.kinds)
-        return self._inherit(node, value, [leaf], inferred=True)
+        leaf = next(filter(unknowns.shown_bad, outside), outside[0])
+        birth, is_eager = Birth.PLANTED if bound else Birth.DATA, leaf.op.definition.eager
+        if birth is Birth.DATA and is_eager and op.step.lacks.history:
+            return _born(Birth.UNSEEN, tensor)  # The op that made it may be among the lost.
+        origin = Origin(birth, unknowns.arrival(leaf), tensor.bad, True, from_earlier=is_eager)
+        self.of[leaf] = Lineage(origin, tensor.bad)
+        return self._inherit(op, tensor, [leaf], inferred=True)
 
-    def _bad_before(self, node: Node) -> list[Value]:
-        return [value for value in self._bad_so_far if value.node.order < node.order]
-
-    def blame_arithmetic(self, value: Value) -> Lineage | None:
+    def blame_arithmetic(self, tensor: Tensor) -> Lineage | None:
         """A planted Inf has reached what must be finite: blame the first op that used it."""
-        path = self.path(value)
-        for step in path[1:]:
-            if self.of[step].computed:
-                self.of[step] = turned = _born(Birth.TURNED, step.node, step)
-                for later in path[path.index(step) + 1 :]:
+        path = self.path(tensor)
+        for position, used in enumerate(path[1:], 2):
+            if self.of[used].computed:
+                self.of[used] = turned = _born(Birth.TURNED, used, bad=self.of[used].bad)
+                for later in path[position:]:
                     self.of[later] = replace(self.of[later], origin=turned.origin)
-                return self.of[value]
+                return self.of[tensor]
         return None
 
-    def origins(self, nodes: Collection[Node]) -> list[Origin]:
-        found = {lineage.origin: None for lineage in self.of.values()}
-        return [origin for origin in found if origin.node in nodes]
+
+def has_a_zero_setting(op: Op) -> bool:
+    return op.kind == "fused-update" and any(t.is_scalar and t.has_zeros for t in op.inputs)
 
 
-def _born(birth: Birth, node: Node, value: Value, inferred: bool = False) -> Lineage:
-    computed = birth in (Birth.MADE, Birth.TURNED, Birth.UNSEEN, Birth.RECEIVED)
-    return Lineage(Origin(birth, node, value, inferred), value.kinds, computed=computed)
+def _born(birth: Birth, tensor: Tensor, inferred: bool = False, bad: int = 0) -> Lineage:
+    """`bad` is for a tensor that has no counts of its own."""
+    bad = tensor.bad or bad
+    computed = birth not in (Birth.DATA, Birth.WEIGHTS, Birth.PLANTED, Birth.KNOWN)
+    return Lineage(Origin(birth, tensor, bad, inferred), bad, computed=computed)

@@ -1,96 +1,83 @@
-"""The rows of a batch: which hold a NaN or Inf, and how one reads in a terminal."""
+"""The guilty rows of the batch: from a capture's experiment, or else from the tensors' values."""
 
-import unicodedata
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from tfdbg_triage.diagnosis import RowValue
-from tfdbg_triage.dump.sidecar import Array, Feature
-
-MAX_ROWS_SHOWN = 20
-_MAX_CHARACTERS = 200
-_MAX_ITEMS = 12
-# Letters and symbols by Unicode's account, which nonetheless draw nothing.
-_BLANKS = frozenset("\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\uffa0")
+from tfdbg_triage.analysis.blame import Blame
+from tfdbg_triage.model import values
+from tfdbg_triage.model.capture import Capture, Feature
+from tfdbg_triage.model.diagnosis import Input, Obstacle, RowsBasis, RowValue
+from tfdbg_triage.model.step import Tensor
 
 
-def rows_where(mask: Array) -> tuple[int, ...]:
-    """The rows in which anything is true."""
-    return tuple(np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim)))).tolist())
+@dataclass(frozen=True)
+class Rows:
+    basis: RowsBasis | None = None
+    rows: tuple[int, ...] | None = None
+    values: tuple[RowValue, ...] = ()
+    obstacle: Obstacle | None = None
 
 
-def non_finite_rows(feature: Feature) -> tuple[int, ...]:
-    if feature.values is None or feature.values.dtype.kind != "f" or not feature.row_count:
-        return ()
-    bad = ~np.isfinite(feature.values)
-    if feature.indices is None and not feature.row_splits:
-        return rows_where(bad)
-    rows = np.array(rows_where(bad), np.int64)
-    for splits in reversed(feature.row_splits):
-        rows = np.searchsorted(splits, rows, side="right") - 1
-    rows = rows if feature.indices is None else feature.indices[rows, 0]
-    return tuple(np.unique(rows).tolist())
+def from_capture(capture: Capture, blame: Blame | None, inputs: Sequence[Input]) -> Rows:
+    experiment, features = capture.experiment, dict(enumerate(capture.features))
+    if blame and not blame.finding.is_blind and blame.rule.kind == "divergence":
+        return Rows("diverging")
+    if blame and blame.conditions.stalls_a_scaler and blame.rule.blameless_data:
+        return Rows()
+    if experiment.outcome == "confirmed":
+        shown = experiment.carrying or experiment.curing or tuple(features)
+        found = values.row_values({i: features[i] for i in shown if i in features}, experiment.rows)
+        raised = capture.raised and not capture.watched
+        return Rows("confirmed-no-error" if raised else "confirmed", experiment.rows, found)
+    first = inputs[0].index if inputs and blame and blame.delivered else None
+    if first in features and (rows := values.non_finite_rows(features[first])):
+        found = values.row_values({first: features[first]}, rows)
+        return Rows("hold-bad-values", rows, found, experiment.reason)
+    return Rows(experiment.outcome, obstacle=experiment.reason)
 
 
-def row_values(features: dict[int, Feature], rows: tuple[int, ...]) -> tuple[RowValue, ...]:
-    return tuple(
-        RowValue(row, index, feature.name and _escape(feature.name), describe(feature.row(row)))
-        for row in rows[:MAX_ROWS_SHOWN]
-        for index, feature in features.items()
-        if 0 <= row < (feature.row_count or 0)
-    )
+def from_tensors(blame: Blame) -> Rows:
+    origin = blame.finding.origin
+    result = origin.tensor.values
+    if result is None or result.dtype.kind != "f" or not blame.routes:
+        return Rows()
+    route = blame.routes[0]
+    path = [*route.path, *([] if origin.tensor in route.path else [origin.tensor])]
+    if origin.op.step.replicas > 1:
+        return Rows("replicas")
+    if not result.ndim or not _keeps_rows(path, len(result)):
+        return Rows("not-by-row")
+    rows = values.rows_where(~np.isfinite(result))
+    if len(rows) == len(result) > 1 and len(path) > 1:
+        return Rows("all-rows")
+    index, batch = route.index, route.path[0].values
+    known = {} if index is None or batch is None else {index: Feature(None, "", batch)}
+    return Rows("read-from-result", rows, values.row_values(known, rows))
 
 
-def describe(value: Any) -> str:
-    """One line of bounded length, with no character that a terminal would hide or obey."""
-    if isinstance(value, bytes | str):
-        return _quote(value)
-    if isinstance(value, dict):
-        shown = list(value.items())[:_MAX_ITEMS]
-        entries = [f"{','.join(map(str, at))}: {describe(item)}" for at, item in shown]
-        return "{" + _join(entries, len(value)) + "}"
-    if isinstance(value, np.ndarray) and value.size > _MAX_ITEMS and value.dtype.kind in "iuf":
-        return _summarise(value)
-    if isinstance(value, list) or np.ndim(value):
-        text = "[" + _join([describe(item) for item in value[:_MAX_ITEMS]], len(value)) + "]"
-        return text if len(text) <= 4 * _MAX_CHARACTERS else text[: 4 * _MAX_CHARACTERS] + "..."
-    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+def _keeps_rows(path: Sequence[Tensor], size: int) -> bool:
+    shapes = (array.shape for tensor in path if (array := tensor.values) is not None)
+    if any(shape[:1] != (size,) for shape in shapes):
+        return False
+    for earlier, later in pairwise(path):
+        op = later.op
+        comes_first = bool(op.inputs) and op.inputs[0] is earlier
+        if op.meaning.reorders or (op.meaning.gathers and comes_first):
+            return False
+        if op.kind == "product" and (op.backward or not comes_first):
+            return False
+        if op.meaning.reduces and _may_reduce_rows(earlier, later):
+            return False
+    return True
 
 
-def _join(shown: list[str], count: int) -> str:
-    return ", ".join(shown + [f"... {count - len(shown):,} more"] * (count > len(shown)))
-
-
-def _summarise(values: Array) -> str:
-    size = "x".join(map(str, values.shape))
-    finite = np.isfinite(values)
-    if finite.all() and values.min() == values.max():
-        return f"{size} values, all {describe(values.flat[0])}"
-    facts = [f"{size} values"]
-    if finite.any():
-        facts[0] += f" from {describe(values[finite].min())} to {describe(values[finite].max())}"
-    for name, mask in (("NaN", np.isnan(values)), ("Inf", np.isinf(values)), ("zero", values == 0)):
-        if count := int(mask.sum()):
-            first = [int(at) for at in np.unravel_index(mask.argmax(), mask.shape)]
-            facts.append(f"{count:,} {name} (first at {first})")
-    return ", ".join(facts)
-
-
-def _quote(value: bytes | str) -> str:
-    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-    shown = _escape(text[:_MAX_CHARACTERS].replace("\\", "\\\\").replace('"', '\\"'))
-    return f'"{shown}"' + (f"... ({len(text):,} characters)" * (len(text) > _MAX_CHARACTERS))
-
-
-def _escape(text: str) -> str:
-    return "".join(map(_visible, text))
-
-
-def _visible(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":  # A byte that is not UTF-8.
-        return f"\\x{ord(character) - 0xDC00:02x}"
-    is_selector = "VARIATION SELECTOR" in unicodedata.name(character, "")
-    if character.isprintable() and character not in _BLANKS and not is_selector:
-        return character
-    return character.encode("unicode_escape").decode()
+def _may_reduce_rows(operand: Tensor, result: Tensor) -> bool:
+    """A square operand's row sums and column sums have the same shape, so ask the axis."""
+    array, inputs = operand.values, result.op.inputs
+    if array is None or len(array) not in array.shape[1:]:
+        return False
+    axes = inputs[1].values if len(inputs) > 1 else None
+    return axes is None or bool((axes % array.ndim == 0).any())

@@ -1,152 +1,175 @@
-"""Weigh every worker's hunt and the gaps in the evidence, and give the diagnosis."""
+"""Weigh every worker's search, what its recorder saw, and the gaps, and give the facts."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tfdbg_triage.analysis.account import Account
-from tfdbg_triage.analysis.hunt import Finding, Hunt
-from tfdbg_triage.analysis.lineage import Birth
-from tfdbg_triage.diagnosis import Diagnosis, Fault, Gap, HarmlessSource, RunInfo, When
-from tfdbg_triage.dump.tensors import HAS_INF, HAS_NAN
-from tfdbg_triage.run import coverage
-from tfdbg_triage.run.worker import Worker
+from tfdbg_triage.analysis import rows
+from tfdbg_triage.analysis.blame import Blame
+from tfdbg_triage.analysis.damage import DamageList
+from tfdbg_triage.analysis.describe import describe, describe_path
+from tfdbg_triage.analysis.findings import Finding
+from tfdbg_triage.analysis.growth import run_up
+from tfdbg_triage.analysis.inputs import find_inputs
+from tfdbg_triage.analysis.origins import Birth
+from tfdbg_triage.analysis.reported import from_recorder, replay_gap
+from tfdbg_triage.analysis.search import Search
+from tfdbg_triage.model import diagnosis
+from tfdbg_triage.model.diagnosis import Facts, Fault, Gap, GapDetails, HarmlessSource, RunInfo
+from tfdbg_triage.model.health import HAS_INF, HAS_NAN
 
 _MOST_HARMLESS = 50
-_SEE_ROWS = (
-    "To see the rows, run `tfdbg-triage run --logdir DIR train.py`: it keeps the failing batch."
-)
+_ARRIVALS: dict[Birth, diagnosis.Finding] = {Birth.DATA: "arrived", Birth.WEIGHTS: "in-weights"}
 
 
-def first_finding(hunts: Sequence[Hunt]) -> tuple[Hunt, Finding] | None:
+@dataclass(frozen=True)
+class Judgement:
+    """The facts, with the dataflow behind them."""
+
+    facts: Facts
+    search: Search
+    """Of the worker that is blamed, or else of the first."""
+    blame: Blame | None = None
+
+
+def judge(searches: Sequence[Search], run: RunInfo) -> Judgement:
     """Among workers, the one that made the value comes before those that received it."""
-    found = [
-        (hunt, f)
-        for hunt in hunts
-        for f in ([hunt.first_value] if hunt.first_value else hunt.findings[:1])
+    firsts = [
+        (s, f) for s in searches for f in ([s.first_value] if s.first_value else s.findings[:1])
     ]
-
-    def rank(pair: tuple[Hunt, Finding]) -> tuple[float, bool, float]:
-        finding = pair[1]
-        return (
-            finding.span.steps_before,
-            finding.origin.birth is Birth.RECEIVED,
-            finding.span.end_time or math.inf,
-        )
-
-    return min(found, key=rank, default=None)
-
-
-def diagnose(hunts: Sequence[Hunt], run: RunInfo) -> Diagnosis:
-    gaps = tuple(dict.fromkeys(gap for hunt in hunts for gap in _gaps(hunt)))
-    harmless = tuple(source for hunt in hunts for source in harmless_sources(hunt))[:_MOST_HARMLESS]
-    if first := first_finding(hunts):
-        blamed = _blame(*first, hunts, Diagnosis("harmful", "", run, harmless=harmless, gaps=gaps))
-        if any(hunt.findings for hunt in hunts):
-            return blamed
-        return replace(blamed, verdict="inconclusive" if _limits(gaps) else "harmless")
-    total = sum(count for _, count in run.steps)
-    extent = f" in {total:,} step{'s' * (total != 1)}" if total else ""
-    if limiting := _limits(gaps):
-        readable = all(hunt.worker.mode and hunt.worker.mode.shows_health for hunt in hunts)
-        seen = f"No harm shows{extent}, but the evidence is incomplete"
-        summary = (
-            seen if readable and total else "The dump cannot tell whether there was a NaN or Inf"
-        )
-        if any(gap.kind == "no-step-ran" for gap in limiting) and not total:
-            summary = "The program stopped before any step ran"
-        remedy = next((gap.remedy for gap in limiting if gap.remedy), None)
-        return Diagnosis(
-            "inconclusive", summary, run, harmless=harmless, gaps=gaps, next_step=remedy
-        )
-    if any(hunt.saw_faults or any(map(len, hunt.worker.pipeline_faults)) for hunt in hunts):
-        summary = f"NaN or Inf occurred, but none reached a loss, a variable or an output{extent}"
-        return Diagnosis("harmless", summary, run, harmless=harmless, gaps=gaps)
-    return Diagnosis("clean", f"No NaN or Inf{extent}", run, gaps=gaps)
-
-
-def _limits(gaps: Sequence[Gap]) -> list[Gap]:
-    return [gap for gap in gaps if gap.limits_verdict]
-
-
-def _blame(hunt: Hunt, finding: Finding, hunts: Sequence[Hunt], base: Diagnosis) -> Diagnosis:
-    account = Account(finding)
-    origin, when, gap = account.origin, account.when, account.gap
-    gaps = base.gaps
-    if gap and not (gap.kind != "other-worker" and any(g.kind == "overwritten" for g in gaps)):
-        gaps = (gap, *(g for g in gaps if g.kind not in ("untraced-call", "untraced-gradient")))
-    if account.is_blind and not coverage.dates_harm(hunt.worker, finding.span):
-        when = When(when.phase)
-    others = [f for h in hunts for f in h.findings if f is not finding and not hunt.first_value]
-    accounts = (
-        Account(other)
-        for other in others
-        if other.span.when.step == when.step or other in hunt.findings
+    search, finding = min(
+        firsts,
+        key=lambda pair: (pair[1].step.position, pair[1].origin.birth is Birth.RECEIVED),
+        default=(searches[0], None),
     )
-    further = [Fault(a.origin, a.when, a.cause) for a in accounts if a.origin and a.cause]
-    inputs = account.inputs
-    remedy = next((g.remedy for g in gaps if g.remedy), None) if origin is None else None
+    capture = search.recording.capture
+    gaps = [*replay_gap(capture, finding), *(gap for each in searches for gap in _gaps(each))]
+    harmless = [source for each in searches for source in harmless_sources(each)]
+    common = Facts(
+        verdict="inconclusive" if any(gap.limits_verdict for gap in gaps) else "harmless",
+        run=run,
+        skipped_updates=search.skips,
+        harmless=tuple(harmless[:_MOST_HARMLESS]),
+        gaps=tuple(dict.fromkeys(gaps)),
+    )
+    if finding:
+        own = capture if capture and finding.harms and capture.is_of(finding.step) else None
+        blame = Blame(finding, own)
+        return Judgement(_of_finding(blame, search, searches, common), search, blame)
+    if capture and (capture.watched or capture.raised):
+        return Judgement(from_recorder(capture, common), search)
+    return Judgement(_of_no_harm(searches, common), search)
+
+
+def _of_no_harm(searches: Sequence[Search], common: Facts) -> Facts:
+    if common.verdict == "inconclusive":
+        stepped = any(count for _, count in common.run.steps)
+        readable = stepped and all(search.coverage.shows_health for search in searches)
+        never_began = not stepped and any(gap.kind == "no-step-ran" for gap in common.gaps)
+        finding = "no-step" if never_began else "incomplete" if readable else "unreadable"
+        return replace(common, finding=finding, next_action="close-gap")  # type: ignore[arg-type]
+    if any(source.reached_metric for source in common.harmless):
+        return replace(common, finding="only-metrics")
+    if any(search.saw_faults or search.coverage.bad_preparations for search in searches):
+        return replace(common, finding="harmless")
+    return replace(common, verdict="clean", finding="clean")
+
+
+def _of_finding(blame: Blame, search: Search, searches: Sequence[Search], common: Facts) -> Facts:
+    finding, capture, when = blame.finding, blame.capture, blame.when
+    origin, literal = blame.conditions.finding.origin, search.first_value is not None
+    inputs, inputs_basis = find_inputs(blame, capture)
+    if capture:
+        guilty = rows.from_capture(capture, blame, inputs)
+    elif search.recording.capture and not literal:
+        guilty = rows.Rows("later-step")
+    else:
+        guilty = rows.Rows() if literal else rows.from_tensors(blame)
+    others = [
+        Blame(other)
+        for each in searches
+        for other in each.findings
+        if not (literal or other is finding)
+        and (each is search or other.step.when.step == when.step)
+    ]
+    told = _ARRIVALS.get(origin.birth, "produced")
+    if blame.conditions.stalls_a_scaler:
+        told = "skipped-updates"
+    elif finding.is_blind:
+        told = "origin-missing"
     return replace(
-        base,
-        summary=_headline(account, when, bool(hunt.first_value)),
-        origin=origin,
+        common,
+        verdict="harmful" if any(each.findings for each in searches) else common.verdict,
+        finding="first-value" if literal else told,
+        fault="NaN" if origin.bad & HAS_NAN else "Inf" if origin.bad & HAS_INF else "NaN or Inf",
+        in_a_step=finding.step.is_step,
+        origin=blame.origin,
         when=when,
-        cause=account.cause,
+        cause=blame.cause,
         inputs=inputs,
-        inputs_note=account.inputs_note,
-        damage=account.damage,
-        spread=account.spread if origin else (),
-        further_faults=tuple(further),
-        gaps=gaps,
-        next_step=remedy or (_SEE_ROWS if inputs else None),
+        inputs_basis=inputs_basis,
+        rows=guilty.rows,
+        row_values=guilty.values,
+        rows_basis=guilty.basis,
+        rows_obstacle=guilty.obstacle,
+        run_up=run_up(capture, when),
+        damage=DamageList(finding, when).all(),
+        spread=() if finding.is_blind else describe_path(finding.path, finding.lineages),
+        further_faults=tuple(
+            Fault(info, other.when, cause)
+            for other in others
+            if (info := other.origin) and (cause := other.cause)
+        ),
+        gaps=_with_origin_gap(blame.gap, common.gaps),
+        next_action=_next_action(blame, guilty),
     )
 
 
-def _headline(account: Account, when: When, literal: bool) -> str:
-    origin = account.scene.finding.origin
-    lineages = account.scene.finding.lineages.of.values()
-    kinds = origin.value.kinds or next((li.kinds for li in lineages if li.origin is origin), 0)
-    fault = "NaN" if kinds & HAS_NAN else "Inf" if kinds & HAS_INF else "NaN or Inf"
-    undated = account.finding.span.is_step and when.phase is None
-    moment = "at an unknown step" if undated else when.moment
-    if literal:
-        return f"The first value that is not finite is {fault}, {moment}"
-    if account.is_blind:
-        return f"{fault} first shows {moment}, but its origin is not on record"
-    verb = {Birth.DATA: "arrived in the batch", Birth.WEIGHTS: "in the weights first did harm"}
-    return f"{fault} {verb.get(origin.birth, 'first produced')} {moment}"
+def _next_action(blame: Blame, guilty: rows.Rows) -> diagnosis.NextAction | None:
+    if blame.capture:
+        return "rerun" if blame.capture.can_rerun else None
+    if blame.finding.is_blind:
+        return "close-gap"
+    return "capture" if blame.routes and guilty.basis != "later-step" and not guilty.rows else None
 
 
-def _gaps(hunt: Hunt) -> list[Gap]:
-    gaps = hunt.worker.gaps()
-    if hunt.unplaced_faults and not hunt.findings:
-        gaps.append(
-            Gap("unrecorded-ops", "A value that is not finite belongs to an op with no record.")
+def _with_origin_gap(gap: Gap | None, gaps: tuple[Gap, ...]) -> tuple[Gap, ...]:
+    """It goes first, unless another already says why the origin is missing."""
+    if gap is None or (gap.kind != "other-worker" and any(g.kind == "overwritten" for g in gaps)):
+        return gaps
+    said_better = ("untraced-call", "untraced-gradient", gap.kind)
+    return gap, *(other for other in gaps if other.kind not in said_better)
+
+
+def _gaps(search: Search) -> list[Gap]:
+    coverage, worker = search.coverage, search.recording.worker
+    gaps = list(coverage.gaps)
+    if search.findings:
+        return gaps
+    if search.unplaced_faults:
+        gaps.append(Gap("unrecorded-ops", reason="bad-value", worker=worker))
+    if search.unresolved:
+        op = search.unresolved.origin.op
+        details = GapDetails(op_type=op.type, op_name=op.name, when=op.step.when)
+        gaps.append(Gap("unfinished", reason="before-effect", details=details, worker=worker))
+    if not coverage.read_to_end and not any(gap.limits_verdict for gap in gaps):
+        gaps.append(Gap("unfinished", reason="not-read", worker=worker))
+    return gaps
+
+
+def harmless_sources(search: Search) -> list[HarmlessSource]:
+    tallies, sources = search.recording.tallies, []
+    stored = iter(tallies.harmless_steps if tallies else ())
+    for bystander in list(search.bystanders.values())[:_MOST_HARMLESS]:
+        finding: Finding = bystander.finding
+        tensor, step = finding.origin.tensor, finding.origin.op.step
+        source = HarmlessSource(
+            describe(tensor.op, tensor),
+            step.when,
+            next(stored, search.steps_with(tensor) or int(step.is_step)),
+            describe(bystander.absorber) if bystander.absorber else None,
+            bystander.reached_metric,
+            bystander.metric,
+            Blame(finding).cause if bystander.reached_metric else None,
         )
-    if hunt.unresolved and not hunt.findings:
-        node = hunt.unresolved.origin.node
-        message = (
-            f"{node.type} {node.op.name or ''}".rstrip()
-            + f" gave a NaN or Inf at {node.span.when}, but the record stops before its effect."
-        )
-        gaps.append(Gap("unfinished", message))
-    return named(gaps, hunt.worker)
-
-
-def named(gaps: list[Gap], worker: Worker) -> list[Gap]:
-    """Among several workers, a gap says whose it is."""
-    name = worker.name
-    return [replace(gap, message=f"{name}: {gap.message}") for gap in gaps] if name else gaps
-
-
-def harmless_sources(hunt: Hunt) -> list[HarmlessSource]:
-    recorded = iter(hunt.worker.harmless_steps)
-    return [
-        HarmlessSource(
-            b.places.describe(b.origin.node, b.origin.value),
-            b.origin.node.span.when,
-            next(recorded, hunt.steps_with(b.symptom) or int(b.origin.node.span.is_step)),
-            b.places.describe(b.absorber) if b.absorber else None,
-        )
-        for b in list(hunt.bystanders.values())[:_MOST_HARMLESS]
-    ]
+        sources.append(source)
+    return sources

@@ -31,7 +31,10 @@ Scheduler = Annotated[
     typer.Option(metavar="ADDRESS", help="Scan on the Dask cluster with this scheduler."),
 ]
 Redact = Annotated[
-    bool, typer.Option("--redact", help="Leave source text and the batch's rows out of the report.")
+    bool,
+    typer.Option(
+        "--redact", help="Leave source text, values, hosts and folders out of the report."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -68,12 +71,6 @@ def reading() -> Iterator[Callable[[int, int], None] | None]:
         yield advance
 
 
-def use_colour() -> bool:
-    return (
-        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    )
-
-
 @contextmanager
 def printing() -> Iterator[None]:
     """A reader that closes the pipe, as `head` does, has what it wanted: that is no error."""
@@ -89,4 +86,4 @@ def show(diagnosis: "Diagnosis", as_json: bool = False) -> None:
     from tfdbg_triage.views import terminal
 
     with printing():
-        print(diagnosis.to_json() if as_json else terminal.render(diagnosis, use_colour()))
+        print(diagnosis.to_json() if as_json else terminal.render(diagnosis, terminal.use_colour()))

@@ -38,16 +38,17 @@ def first_nan(
     """
     with common.reading() as progress:
         from tfdbg_triage import api
+        from tfdbg_triage.diagnosis import Diagnosis
+        from tfdbg_triage.tfdbg2.location import Dump
 
         if follow:
             print("Watching for harm. Ctrl-C stops.", file=sys.stderr)
-            dump, found = api.follow(partial(api.Dump, logdir, run, scheduler), literal, idle)
+            found = api.follow(partial(Dump, logdir, run, scheduler), literal, idle)
         else:
-            dump = api.Dump(logdir, run, scheduler, progress)
-            found = dump.examine(literal)
-    common.show(found.diagnosis, as_json)
+            found = api.examine(Dump(logdir, run, scheduler, progress), literal)
+    common.show(Diagnosis.of(found.facts), as_json)
     if html:
-        from tfdbg_triage.exploring import Run
-
-        print(f"Wrote {Run(dump, found).report(html, redact=redact)}", file=sys.stderr)
-    raise typer.Exit(found.diagnosis.exit_code)
+        print(
+            f"Wrote {api.open_run(found.dump, found).report(html, redact=redact)}", file=sys.stderr
+        )
+    raise typer.Exit(found.facts.exit_code)

@@ -48,16 +48,17 @@ def info(
 ) -> None:
     """List the runs, and one run's workers, mode, steps and gaps in the evidence."""
     with common.reading() as progress:
-        from tfdbg_triage.api import Dump
-        from tfdbg_triage.diagnosis import to_plain
-        from tfdbg_triage.views import facts, terminal
+        from tfdbg_triage import api
+        from tfdbg_triage.model.codec import to_plain
+        from tfdbg_triage.tfdbg2.location import Dump
+        from tfdbg_triage.views import lines, terminal
 
-        overview = Dump(logdir, run, scheduler, progress).overview()
+        overview = api.overview(Dump(logdir, run, scheduler, progress))
     with common.printing():
         if as_json:
             print(json.dumps(to_plain(overview), indent=2))
         else:
-            print(terminal.labelled(facts.overview_facts(overview), common.use_colour()))
+            print(terminal.labelled(lines.overview_entries(overview), terminal.use_colour()))
 
 
 def ops(
@@ -83,8 +84,8 @@ def ops(
 ) -> None:
     """List ops in execution order."""
     with common.reading(), common.printing():
-        from tfdbg_triage.exploring import load
-        from tfdbg_triage.run.listing import Selection
+        from tfdbg_triage.api import load
+        from tfdbg_triage.explore.listing import Selection
         from tfdbg_triage.views import tables
 
         selection = Selection(_steps(step), _phase(phase), layer, op_type, non_finite)
@@ -112,8 +113,9 @@ def trace(
 ) -> None:
     """Show where any op's operands came from, back to the batch."""
     with common.reading():
-        from tfdbg_triage.diagnosis import to_plain
-        from tfdbg_triage.exploring import load
+        from tfdbg_triage.api import load
+        from tfdbg_triage.model.codec import to_plain
+        from tfdbg_triage.views import terminal
         from tfdbg_triage.views.tables import render_backtrace
 
         backtrace = load(logdir, run=run).trace(op, step, _phase(phase), depth)
@@ -121,5 +123,5 @@ def trace(
         print(
             json.dumps(to_plain(backtrace), indent=2)
             if as_json
-            else render_backtrace(backtrace, common.use_colour())
+            else render_backtrace(backtrace, terminal.use_colour())
         )

@@ -19,11 +19,11 @@ def report(
 ) -> None:
     """Write the diagnosis as one HTML page that works offline."""
     with common.reading() as progress:
-        from tfdbg_triage.api import Dump
-        from tfdbg_triage.exploring import Run
+        from tfdbg_triage.api import open_run
+        from tfdbg_triage.tfdbg2.location import Dump
         from tfdbg_triage.views.words import printable
 
-        opened = Run(Dump(logdir, run, scheduler, progress))
+        opened = open_run(Dump(logdir, run, scheduler, progress))
         opened.report(output, redact=redact)
     with common.printing():
         print(printable(f"{opened.diagnosis.summary}. Wrote {output}"))

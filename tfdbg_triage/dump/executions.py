@@ -35,14 +35,6 @@ class ExecutionScan:
     flaws: list[Flaw]
     end: int
 
-    def faults(self) -> dict[int, list[tuple[int, int]]]:
-        """By row: the position and kinds of each tensor that is not finite."""
-        found: dict[int, list[tuple[int, int]]] = {}
-        columns = (self.bad_rows.tolist(), self.bad_positions.tolist(), self.bad_kinds.tolist())
-        for row, position, kinds in zip(*columns, strict=True):
-            found.setdefault(row, []).append((position, kinds))
-        return found
-
 
 def scan_executions(file: File, start: int, stop: int, mode: int) -> ExecutionScan:
     codes: dict[tuple[str, str, bytes], int] = {}

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,14 +17,13 @@ NAME_PREFIX = "tfdbg_events."
 SUFFIXES = (
     "metadata", "source_files", "stack_frames", "graphs", "execution", "graph_execution_traces",
 )  # fmt: skip
-PACK_SUFFIX = "pack.json"
-RECORDING_LINE = (
-    "tf.debugging.experimental.enable_dump_debug_info("
-    'logdir, tensor_debug_mode="FULL_HEALTH", circular_buffer_size=-1)'
-)
+TRACES_SUFFIX = SUFFIXES[-1]
+PACK_SUFFIX, CAPTURE_SUFFIX, WEIGHTS_SUFFIX = "pack.json", "capture.npz", "weights.npz"
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 
 _NAME = re.compile(rf"tfdbg_events\.(\d{{1,18}})\.(.*)\.({'|'.join(SUFFIXES)})")
+
+Location = str | os.PathLike[str]
 
 
 @dataclass
@@ -54,15 +54,26 @@ class FileSet:
         return storage.filesystem(self.prefix)
 
     @cached_property
+    def opening(self) -> Any:
+        """The event that the writer began with."""
+        return next((event for _, event in read_events(self["metadata"], [])), Event())
+
+    @property
     def metadata(self) -> Any:
-        return next((event for _, event in read_events(self["metadata"], [])), Event()).metadata
+        return self.opening.metadata
 
     @property
     def run_id(self) -> str:
         return str(self.metadata.run_id)
 
+    def serves(self, client: "FileSet") -> bool:
+        """Whether it holds the traces that a `tf.distribute.Server` wrote for `client`."""
+        built = [files["graphs"].size + files["execution"].size > 0 for files in (self, client)]
+        is_pair = built == [False, True] and PACK_SUFFIX not in client.files
+        return is_pair and self.run_id == client.run_id != ""
 
-def find_file_sets(location: str | os.PathLike[str]) -> list[FileSet]:
+
+def find_file_sets(location: Location) -> list[FileSet]:
     """The sets in a folder and its subfolders, in an archive, or of one file; oldest first."""
     shown = root = os.fspath(location)
     if not storage.is_url(root):
@@ -83,11 +94,18 @@ def find_file_sets(location: str | os.PathLike[str]) -> list[FileSet]:
         raise NoDumpError(f"{shown} does not exist.")
     file_sets = _group(files, root)
     if only:
-        file_sets = [found for found in file_sets if found.name == os.path.basename(only)]
+        named = [found for found in file_sets if found.name == os.path.basename(only)]
+        file_sets = [s for s in file_sets if s in named or any(s.serves(n) for n in named)]
     if not file_sets:
         raise NoDumpError(_explain_absence(root, shown))
-    # A packed copy beside its original counts as the older of the two.
-    return sorted(file_sets, key=lambda s: (s.started, PACK_SUFFIX not in s.files, s.prefix))
+    seconds = Counter(found.started for found in file_sets)
+
+    def age(found: FileSet) -> tuple[int, bool, float, str]:
+        exact = found.opening.wall_time if seconds[found.started] > 1 else 0
+        # A packed copy beside its original counts as the older of the two.
+        return found.started, PACK_SUFFIX not in found.files, exact, found.prefix
+
+    return sorted(file_sets, key=age)
 
 
 def _group(files: list[File], root: str) -> list[FileSet]:

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdbg_triage.dump import tensors
+from tfdbg_triage.dump.pool import Pool
 from tfdbg_triage.dump.records import HEADER, Flaw, Ints, read_blocks
 from tfdbg_triage.dump.storage import File
 from tfdbg_triage.dump.traces import TensorIds, decode_traces
-from tfdbg_triage.dump.workforce import Workforce
+from tfdbg_triage.model import health
 
 TASK_BYTES = 32 << 20
 _FIRST_TASK_BYTES = 2 << 20  # Tasks start small, so that an early fault is found early.
@@ -47,9 +48,9 @@ class TraceScan:
     flaws: list[Flaw]
 
 
-def scan_traces(file: File, query: Query, force: Workforce) -> Generator[TraceScan, None, None]:
+def scan_traces(file: File, query: Query, pool: Pool) -> Generator[TraceScan, None, None]:
     """Summaries in file order. Closing the iterator stops the reading."""
-    if file.size <= _FIRST_TASK_BYTES and not force.is_remote:
+    if file.size <= _FIRST_TASK_BYTES and not pool.is_remote:
         yield scan_range(file, 0, file.size, query, True)
         return
     # Remote workers have another working directory.
@@ -59,8 +60,8 @@ def scan_traces(file: File, query: Query, force: Workforce) -> Generator[TraceSc
     position = 0
     try:
         while True:
-            while len(running) < _TASKS_AHEAD * force.width and (task := next(ranges, None)):
-                future = force.pool.submit(scan_range, file, *task, query, task[0] == 0)
+            while len(running) < _TASKS_AHEAD * pool.width and (task := next(ranges, None)):
+                future = pool.executor.submit(scan_range, file, *task, query, task[0] == 0)
                 running.append((task[1], future))
             if not running:
                 return
@@ -90,7 +91,7 @@ def scan_range(file: File, start: int, stop: int, query: Query, aligned: bool) -
     first, end = start if aligned else None, start
     counts = np.zeros(len(query.watched), np.int64)
     bad, watched, signposts = ([np.empty(0, ROW)] for _ in range(3))
-    summaries = [np.empty((0, tensors.WIDTH))]
+    summaries = [np.empty((0, health.WIDTH))]
     flaws: list[Flaw] = []
     for block in read_blocks(file, start, stop, aligned):
         traces = decode_traces(block, query.ids)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,24 @@ def list_files(location: str, name_prefix: str) -> list[File] | None:
         os.listdir(location)  # Unlike the walk, this says so when the folder may not be read.
         paths = [
             os.path.join(folder, name)
-            for folder, _, names in os.walk(location)
+            for folder, names in _walk(location)
             for name in names
             if name.startswith(name_prefix)
         ]
         return [File(path, os.path.getsize(path)) for path in paths if os.path.isfile(path)]
+
+
+def _walk(root: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder once, and its files. Links come last, so a folder goes by its real name."""
+    tops, seen = [root], set[str]()
+    for top in tops:
+        for folder, inner, names in os.walk(top):
+            if (real := os.path.realpath(folder)) in seen:
+                inner.clear()
+                continue
+            seen.add(real)
+            for path in sorted(os.path.join(folder, name) for name in inner):
+                # A link to a folder above would bring in every run beside this one.
+                if os.path.islink(path) and not Path(real).is_relative_to(os.path.realpath(path)):
+                    tops.append(path)
+            yield folder, names

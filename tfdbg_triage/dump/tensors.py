@@ -1,6 +1,5 @@
-"""Tensor summaries of every debug mode, in one layout: FULL_HEALTH's, with -1 for unknown."""
+"""Tensor summaries of every debug mode, in the layout of `model.health`, which is FULL_HEALTH's."""
 
-import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
@@ -8,18 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdbg_triage.diagnosis import Health
 from tfdbg_triage.dump.schema import DecodeError, Tensor
+from tfdbg_triage.model.health import (
+    BIT_OF_COLUMN,
+    DTYPE,
+    FLAG,
+    FLOAT_NAMES,
+    ID,
+    NAN,
+    NEG_INF,
+    POS_INF,
+    RANK,
+    SIZE,
+    WIDTH,
+)
 
 Summaries = NDArray[np.float64]
-
-# FULL_HEALTH leaves column 1 at -1, so it is free to hold CURT_HEALTH's one bit.
-ID, FLAG, DTYPE, RANK, SIZE, NEG_INF, POS_INF, NAN, NEGATIVE, ZERO, POSITIVE = range(11)
-WIDTH = 11
-
-# The bits of a tensor's `kinds`. It is finite when none is set.
-HAS_NEG_INF, HAS_POS_INF, HAS_NAN, HAS_UNSPECIFIED = 1, 2, 4, 8
-HAS_INF = HAS_NEG_INF | HAS_POS_INF
 
 
 class Mode(IntEnum):
@@ -43,7 +46,6 @@ VECTORS: dict[int, tuple[int, list[int]]] = {
     Mode.SHAPE: (10, [ID, DTYPE, RANK, SIZE]),
 }
 
-_FLOAT_NAMES = {1: "float32", 2: "float64", 14: "bfloat16", 19: "float16"}
 _STRING, _BFLOAT16 = 7, 14
 # By dtype code: the type of the raw bytes, and the field that holds the values otherwise.
 _STORAGE = {
@@ -88,8 +90,9 @@ def summarize(mode: int, tensors: Sequence[bytes]) -> Summaries:
 
 
 def kinds_of(summaries: Summaries) -> NDArray[np.uint8]:
-    kinds = (summaries[:, NEG_INF] > 0).view(np.uint8)
-    for column, bit in ((POS_INF, HAS_POS_INF), (NAN, HAS_NAN), (FLAG, HAS_UNSPECIFIED)):
+    """Each row's bits of `model.health`."""
+    kinds = np.zeros(len(summaries), np.uint8)
+    for column, bit in BIT_OF_COLUMN.items():
         kinds |= (summaries[:, column] > 0).view(np.uint8) * np.uint8(bit)
     return kinds
 
@@ -98,19 +101,6 @@ def known_rows(summaries: Summaries) -> list[list[float] | None]:
     """Each row as a list, or `None` where it does not say whether a float is finite."""
     known = ((summaries[:, NAN] >= 0) | (summaries[:, FLAG] >= 0)).tolist()
     return [row if says else None for row, says in zip(summaries.tolist(), known, strict=True)]
-
-
-def health_of(summary: Sequence[float]) -> Health | None:
-    """`None` unless the summary says whether a float tensor is finite."""
-    if not (summary[NAN] >= 0 or summary[FLAG] >= 0):
-        return None
-    known = [int(value) if 0 <= value < math.inf else None for value in summary]
-    return Health(
-        not (known[FLAG] or known[NEG_INF] or known[POS_INF] or known[NAN]),
-        known[SIZE], known[NEG_INF], known[POS_INF], known[NAN],
-        known[NEGATIVE], known[ZERO], known[POSITIVE],
-        _FLOAT_NAMES.get(known[DTYPE] or 0), known[RANK],
-    )  # fmt: skip
 
 
 def to_array(serialized: bytes) -> NDArray[Any] | None:
@@ -140,7 +130,7 @@ def _decode(serialized: bytes) -> tuple[int, NDArray[Any] | None]:
 
 def _count(serialized: bytes) -> list[int]:
     dtype, array = _decode(serialized)
-    if array is None or dtype not in _FLOAT_NAMES:
+    if array is None or dtype not in FLOAT_NAMES:
         return [-1] * (WIDTH - DTYPE)
     count: Callable[[Any], Any] = np.count_nonzero
     neg_inf = pos_inf = nan = 0

@@ -15,6 +15,7 @@ from tfdbg_triage.dump import tensors
 from tfdbg_triage.dump.records import HEADER, Block, Ints, at_every_byte
 from tfdbg_triage.dump.tensors import Mode, Summaries
 from tfdbg_triage.limits import MAX_TENSOR_ID
+from tfdbg_triage.model import health
 
 TensorIds = Mapping[tuple[str, str, int], int]
 """By graph id, op name and slot. Only NO_TENSOR and FULL_TENSOR traces lack an id of their own."""
@@ -42,7 +43,7 @@ class Traces:
 
 def decode_traces(block: Block, ids: TensorIds, keep_values: bool = False) -> Traces:
     count = len(block.starts)
-    summaries = np.empty((0, tensors.WIDTH))
+    summaries = np.empty((0, health.WIDTH))
     pending = np.arange(count)
     for _ in range(_MAX_LAYOUTS):
         match = _read_like_first(block, pending) if len(pending) else None
@@ -55,9 +56,9 @@ def decode_traces(block: Block, ids: TensorIds, keep_values: bool = False) -> Tr
             summaries[pending[fits]] = decoded[fits]
         pending = pending[~fits]
     if len(summaries) < count:
-        summaries = np.empty((count, tensors.WIDTH))
+        summaries = np.empty((count, health.WIDTH))
     values = _read_one_by_one(block, pending, summaries, ids, keep_values) if len(pending) else {}
-    claimed = summaries[:, tensors.ID].copy()
+    claimed = summaries[:, health.ID].copy()
     tensor_ids = np.where((claimed > 0) & (claimed < MAX_TENSOR_ID), claimed, UNRECORDED_TENSOR)
     return Traces(block, tensor_ids.astype(np.int64), summaries, values)
 
@@ -94,6 +95,6 @@ def _read_one_by_one(
         summaries[at] = tensors.summarize(mode, [trace.tensor for _, trace in found])
         if mode not in tensors.VECTORS:
             keys = ((trace.graph_id, trace.op_name, trace.slot) for _, trace in found)
-            summaries[at, tensors.ID] = [ids.get(key, UNRECORDED_TENSOR) for key in keys]
+            summaries[at, health.ID] = [ids.get(key, UNRECORDED_TENSOR) for key in keys]
     whole = by_mode.get(Mode.FULL_TENSOR, []) if keep_values else []
     return {offset: trace.tensor for offset, trace in whole}

@@ -55,15 +55,15 @@ class TriagePlugin(TBPlugin):  # type: ignore[misc]
         return Respond(request, _ENTRY if name == "index.js" else script(name), "text/javascript")
 
     def _report(self, request: Request) -> Any:
-        from tfdbg_triage.api import Dump
-        from tfdbg_triage.exploring import Run
+        from tfdbg_triage.api import open_run
+        from tfdbg_triage.tfdbg2.location import Dump
 
         try:
             with self._lock:
                 dump = Dump(self._logdir, request.args.get("run"))
                 state = (dump.job.name, dump.size)
                 if self._page[0] != state:
-                    self._page = state, Run(dump).to_html(linked_scripts=True)
+                    self._page = state, open_run(dump).to_html(linked_scripts=True)
                 page = self._page[1]
         except TriageError as error:
             page = _MESSAGE.format(escape(str(error)))

@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdbg_triage.dump.sidecar import Experiment
-from tfdbg_triage.recorder import batches
-from tfdbg_triage.recorder.functions import CannotRerun
+from tfdbg_triage.model.capture import Experiment
+from tfdbg_triage.recorder.tf import batches
+from tfdbg_triage.recorder.tf.functions import CannotRerun
 
 TIME_LIMIT_SECONDS = 60
 _DONOR_CANDIDATES = 12
@@ -35,10 +35,10 @@ def find_rows(trial: Trial, inputs: list[Any], healthy: list[Any] | None) -> Exp
     """`healthy` is the last batch that did no harm, if there was one."""
     try:
         return _Search(trial, inputs).run(healthy)
-    except CannotRerun as reason:
-        return Experiment("not-run", str(reason))
-    except (tf.errors.OpError, ValueError, TypeError) as error:
-        return Experiment("not-run", f"raised {type(error).__name__} when it was rerun")
+    except CannotRerun as cannot:
+        return Experiment("not-run", cannot.obstacle)
+    except (tf.errors.OpError, ValueError, TypeError):
+        return Experiment("not-run", "raised")
 
 
 class _Search:
@@ -47,9 +47,7 @@ class _Search:
         counts = [batches.row_count(value) for value in inputs]
         sizes = Counter(filter(None, counts))
         if not sizes:
-            raise CannotRerun(
-                "has no single batch that could be seen (one call may hold many steps)"
-            )
+            raise CannotRerun("no-single-batch")
         self._size = sizes.most_common(1)[0][0]
         self._rows = frozenset(range(self._size))
         self._batched = [index for index, count in enumerate(counts) if count == self._size]
@@ -65,7 +63,7 @@ class _Search:
             return Experiment("any-batch", reruns=self._reruns)
         donors = donors or self._own_rows()
         if not donors:
-            raise CannotRerun("fails on each row tried alone, with no earlier batch to compare")
+            raise CannotRerun("every-row-fails")
 
         first = donors[0]
         guilty: set[int] = set()
@@ -115,7 +113,7 @@ class _Search:
         """Some guilty rows among `rows`, which are known to fail."""
         if len(rows) <= 1:
             if not rows:
-                raise CannotRerun("fails only some of the time")
+                raise CannotRerun("flaky")
             return set(rows)
         halves = [half for half in _halves(rows) if self._fails(donor, half)]
         if halves:
@@ -148,7 +146,7 @@ class _Search:
 
     def _rerun(self, inputs: list[Any]) -> bool:
         if time.monotonic() > self._deadline:
-            raise CannotRerun(f"is too slow to search within {TIME_LIMIT_SECONDS} seconds")
+            raise CannotRerun("slow")
         self._reruns += 1
         return self._trial(inputs)
 

@@ -4,12 +4,13 @@ import itertools
 import os
 from pathlib import Path
 
+from tfdbg_triage.dump.files import NAME_PREFIX, Location
 from tfdbg_triage.errors import UsageError
 
 _CLAIM = ".tfdbg-triage-claim"
 
 
-def prepare(logdir: str | os.PathLike[str]) -> Path:
+def prepare(logdir: Location) -> Path:
     """Create the folder now, so that a bad path fails before the training and not after it."""
     if "://" in str(logdir):
         raise UsageError(f"Cannot record to {logdir}. Give a local folder, and copy it afterwards.")
@@ -32,13 +33,13 @@ def claim(root: Path) -> Path:
     for number in itertools.count(1):
         folder = root if number == 1 else root / f"run-{number}"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if any(folder.glob("tfdbg_events.*")):
+        if any(folder.glob(f"{NAME_PREFIX}*")):
             continue
         try:
             (folder / _CLAIM).touch(exist_ok=False)
         except FileExistsError:
             continue
-        if not any(folder.glob("tfdbg_events.*")):  # A rival may have come and gone meanwhile.
+        if not any(folder.glob(f"{NAME_PREFIX}*")):  # A rival may have come and gone meanwhile.
             return folder
         release(folder)
     raise AssertionError

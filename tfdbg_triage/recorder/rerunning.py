@@ -2,21 +2,27 @@
 
 import inspect
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tfdbg_triage.diagnosis import Phase
-from tfdbg_triage.dump.sidecar import Capture, Weight
 from tfdbg_triage.errors import UsageError
-from tfdbg_triage.recorder import batches, keras_steps, variables
-from tfdbg_triage.recorder.step import Step
-from tfdbg_triage.recorder.stepping import Stepper
+from tfdbg_triage.model.capture import Capture, Weight
+from tfdbg_triage.model.diagnosis import Phase
+from tfdbg_triage.recorder.outline import Results, find_harm
 from tfdbg_triage.recorder.stopping import Stop
+from tfdbg_triage.recorder.tf import batches, keras_steps, variables
+from tfdbg_triage.recorder.tf.dumping import DumpWriter
+from tfdbg_triage.recorder.tf.owners import MetricVariables
+from tfdbg_triage.recorder.tf.patching import using_op_callbacks
+from tfdbg_triage.recorder.tf.step import RecordedStep
+from tfdbg_triage.recorder.tf.stepping import Stepper
 
 _KERAS_PHASES: dict[str, Phase] = {"fit": "train", "evaluate": "validation", "predict": "predict"}
 
@@ -26,7 +32,7 @@ class Rerun:
     """How the failing step went this time."""
 
     non_finite: tuple[str, ...]
-    """The results and variables that held or gained a NaN or Inf."""
+    """What a NaN or Inf harmed."""
     restored: int
     not_restored: tuple[str, ...]
     """Variables that the step uses now, for which nothing of that shape was saved."""
@@ -47,10 +53,33 @@ class Rerun:
         return "\n".join(lines)
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A captured step, and how to judge another try at it."""
+
+    capture: Capture
+    weights: Sequence[Weight]
+    phase: Phase | None
+    judge: Callable[[str], tuple[str, ...]] | None
+    """Given the prefix of a dump of the try, what was harmed. `None` if dumping hides the fault."""
+
+
+@contextmanager
+def _paused_dump(failure: Failure) -> Iterator[DumpWriter | None]:
+    if failure.judge is None:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="tfdbg-triage-", ignore_cleanup_errors=True) as folder:
+        dump = DumpWriter(Path(folder))
+        dump.paused = True
+        with dump.recording():
+            yield dump
+
+
 class _Saved:
-    def __init__(self, capture: Capture, weights: Sequence[Weight]) -> None:
-        self.inputs = [batches.from_feature(feature) for feature in capture.features]
-        self._weights = weights
+    def __init__(self, failure: Failure, dump: DumpWriter | None) -> None:
+        self.inputs = [batches.from_feature(feature) for feature in failure.capture.features]
+        self._weights, self._judge, self._dump = failure.weights, failure.judge, dump
         self._restored = 0
         self._not_restored: tuple[str, ...] = ()
 
@@ -71,40 +100,55 @@ class _Saved:
         self._restored = len(used) - len(waiting)
         self._not_restored = tuple(variable.name for variable in waiting)
 
-    def report(self, step: Step, outputs: Any = None) -> Rerun:
-        results = [
-            "the step's result" if op_type.startswith("__") else f"the output of {op_type}"
-            for op_type, _, _ in step.symptoms().values()
-        ]
-        names = [variable.name for variable in step.before.survey()[0]]
-        found = tuple(dict.fromkeys(results + names))
-        return Rerun(found, self._restored, self._not_restored, outputs)
+    def begin(self) -> None:
+        if self._dump:
+            self._dump.paused = False
+
+    def report(self, step: RecordedStep, outputs: Any) -> Rerun:
+        if self._dump and self._judge:
+            self._dump.paused = True
+            self._dump.flush()
+            harmed = self._judge(self._dump.prefix)
+        else:
+            harmed = ()
+        # The last update shows in no op, since nothing reads it.
+        state, metrics = MetricVariables().split(step.before.survey()[0])
+        results = Results(None if self._dump else outputs)
+        state = [variable for variable in state if not self._dump or variable.trainable]
+        for harm in find_harm(results, state, metrics):
+            harmed += (
+                tuple(v.name for v in state) if harm.kind == "variable" else (f"the {harm.kind}",)
+            )
+        return Rerun(tuple(dict.fromkeys(harmed)), self._restored, self._not_restored, outputs)
 
 
-def call(capture: Capture, weights: Sequence[Weight], phase: Phase | None, target: Any) -> Rerun:
+def call(failure: Failure, target: Any) -> Rerun:
     """Rerun on a compiled Keras model or a step function, and leave its variables as they were."""
-    saved = _Saved(capture, weights)
+    capture, stepper = failure.capture, Stepper()
     assert capture.layout is not None
-    batch = batches.build(capture.layout, saved.inputs.__getitem__)
-    run = _bind(target, batch, capture.fed_by == "arguments", phase)
-    stepper = Stepper()
+    with _paused_dump(failure) as dump:
+        saved = _Saved(failure, dump)
+        batch = batches.build(capture.layout, saved.inputs.__getitem__)
+        run = _bind(target, batch, capture.fed_by == "arguments", failure.phase)
 
-    def once() -> tuple[Step, Any]:
-        with stepper.following(), stepper.uncut():
-            outputs = run()
-        stepper.step.end()
-        return stepper.step, outputs
+        def once() -> tuple[RecordedStep, Any]:
+            with stepper.following(), stepper.uncut():
+                outputs = run()
+            stepper.step.end()
+            return stepper.step, outputs
 
-    try:
-        first, _ = once()  # Builds whatever is built lazily, and shows which variables are used.
-    except BaseException:
-        stepper.step.before.restore()
-        raise
-    try:
-        saved.restore(first.before.variables)
-        return saved.report(*once())
-    finally:
-        first.before.restore()
+        try:
+            first, _ = once()  # Builds what is built lazily, and shows which variables are used.
+        except BaseException:
+            stepper.step.before.restore()
+            raise
+        try:
+            saved.restore(first.before.variables)
+            saved.begin()
+            return saved.report(*once())
+        finally:
+            with using_op_callbacks():
+                first.before.restore()
 
 
 def _bind(target: Any, batch: Any, as_arguments: bool, phase: Phase | None) -> Callable[[], Any]:
@@ -134,9 +178,9 @@ def _bind(target: Any, batch: Any, as_arguments: bool, phase: Phase | None) -> C
 class InScript(Stepper):
     """Gives a running program the saved batch twice: to build its model, then for the result."""
 
-    def __init__(self, capture: Capture, weights: Sequence[Weight], phase: Phase | None) -> None:
+    def __init__(self, failure: Failure) -> None:
         super().__init__()
-        self._capture, self._weights, self._phase = capture, weights, phase
+        self._failure, self._weights, self._phase = failure, failure.weights, failure.phase
         self._saved: _Saved | None = None
         self._given = 0
         self._restored = False
@@ -144,13 +188,13 @@ class InScript(Stepper):
 
     @contextmanager
     def following_to_end(self) -> Iterator[None]:
-        with self.following():
+        with _paused_dump(self._failure) as self._dump, self.following():
             yield
             self.cut()
 
     def delivered(self, batch: Any) -> Any:
         # Not made sooner, since the program may still have devices to configure.
-        self._saved = self._saved or _Saved(self._capture, self._weights)
+        self._saved = self._saved or _Saved(self._failure, self._dump)
         self._given = min(self._given, len(self.step.inputs))  # A step with no ops goes unseen.
         if self._given != len(self.step.inputs) or not self._in_right_phase():
             return batch
@@ -162,6 +206,8 @@ class InScript(Stepper):
         for index, value in zip(new, offered, strict=True):
             data[index] = batches.shared_like(value, data[index])
         self._given += len(new)
+        if self._restored:
+            self._saved.begin()
         return batches.with_data(batch, data)
 
     def _in_right_phase(self) -> bool:
@@ -174,13 +220,13 @@ class InScript(Stepper):
                 return self._phase in (None, phase)
         return True
 
-    def finished(self, step: Step) -> None:
+    def finished(self, step: RecordedStep) -> None:
         given, self._given = self._given, 0
         # Building a model or adapting a layer also takes batches, but uses few of the weights.
         if not self._saved or not given or 2 * len(step.before.variables) < len(self._weights):
             return
         if self._restored:
-            self.result = self._saved.report(step)
+            self.result = self._saved.report(step, step.returned)
             raise Stop
         self._saved.restore(step.before.variables)
         self._restored = True

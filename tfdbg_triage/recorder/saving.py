@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tfdbg_triage.diagnosis import RunUpPoint, When
 from tfdbg_triage.dump import sidecar
-from tfdbg_triage.dump.sidecar import Capture, Experiment, Raised, Watched
-from tfdbg_triage.recorder import batches
-from tfdbg_triage.recorder.dumping import Dump
-from tfdbg_triage.recorder.step import Step
+from tfdbg_triage.model.capture import Capture, Experiment, Raised, Watched
+from tfdbg_triage.model.diagnosis import RunUpPoint, When
+from tfdbg_triage.recorder.tf import batches
+from tfdbg_triage.recorder.tf.dumping import DumpWriter
+from tfdbg_triage.recorder.tf.step import RecordedStep
 
 RUN_UP_STEPS = 50
 
@@ -21,12 +21,13 @@ _NODE = re.compile(r"\[\[\{\{node ([^}]+)\}\}\]\]|Detected at node '?([^\s']+)")
 
 
 def save(
-    dump: Dump,
-    step: Step,
+    dump: DumpWriter,
+    step: RecordedStep,
     experiment: Experiment,
     history: Sequence[RunUpPoint],
     raised: Raised | None = None,
     watched: Watched | None = None,
+    after_fault: bool = False,
 ) -> None:
     """`history` ends with the failing step."""
     ids = step.ids_of_inputs()
@@ -51,6 +52,7 @@ def save(
         raised=raised,
         watched=watched,
         xla_turned_off=dump.turned_xla_off,
+        after_fault=after_fault,
     )
     sidecar.write(dump.prefix, capture)
     sidecar.write_weights(dump.prefix, step.before.weights())
@@ -61,7 +63,7 @@ def describe(error: Any, when: When) -> Raised:
     node = _NODE.search(text)
     op_name = node and (node[1] or node[2])
     if label := _BAD_LABEL.search(text):
-        return Raised(label[0], when, op_name, int(label[1]))
+        return Raised(when, label[0], op_name, int(label[1]))
     # TensorFlow puts a stack before the kernel's message, and the node's name after it.
     lines = [line.strip() for line in text.partition("[[")[0].splitlines() if line.strip()]
-    return Raised(lines[-1][:300] if lines else type(error).__name__, when, op_name)
+    return Raised(when, lines[-1][:300] if lines else type(error).__name__, op_name)

@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,25 +12,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdbg_triage.diagnosis import Phase, RunUpPoint, When
 from tfdbg_triage.dump import sidecar
-from tfdbg_triage.dump.sidecar import Capture, Experiment
+from tfdbg_triage.dump.tailing import Tail
 from tfdbg_triage.errors import UsageError
-from tfdbg_triage.recorder import batches, gradients
-from tfdbg_triage.recorder.dumping import Dump
+from tfdbg_triage.model.capture import Capture, Experiment
+from tfdbg_triage.model.diagnosis import Phase, RunUpPoint, When
 from tfdbg_triage.recorder.experiment import find_rows
-from tfdbg_triage.recorder.patching import Guard, notify, using_op_callbacks
 from tfdbg_triage.recorder.saving import RUN_UP_STEPS, describe, save
-from tfdbg_triage.recorder.step import Step, Symptom
-from tfdbg_triage.recorder.stepping import Stepper
 from tfdbg_triage.recorder.stopping import Stop
-from tfdbg_triage.recorder.variables import Snapshot, faults, finite_or_none, handle_id
+from tfdbg_triage.recorder.tf import batches, gradients
+from tfdbg_triage.recorder.tf.dumping import DumpWriter
+from tfdbg_triage.recorder.tf.owners import MetricVariables
+from tfdbg_triage.recorder.tf.patching import Guard, notify, using_op_callbacks
+from tfdbg_triage.recorder.tf.step import BadResult, RecordedStep
+from tfdbg_triage.recorder.tf.stepping import Stepper
+from tfdbg_triage.recorder.tf.variables import Snapshot, faults, finite_or_none, handle_id
 
-_FLUSH_SECONDS = 2.0
 _KINDS_OF_BATCH = 4
 
-Judge = Callable[[str], float | None]
-"""Given a dump's prefix: the time just before the step that did harm, or `None` if none did."""
+Judge = Callable[[str], int | None]
+"""Given a dump's prefix: where in its executions the step that did harm ends, if one did."""
 
 _recording = threading.Lock()
 
@@ -42,7 +42,9 @@ def is_recording() -> bool:
 
 @dataclass(frozen=True)
 class _Suspect:
-    step: Step
+    step: RecordedStep
+    start: int
+    """Of its records, in the executions file."""
     spoiled_state: bool
     bad_results: list[int]
     healthy: list[Any] | None
@@ -57,22 +59,23 @@ class Session(Stepper):
         self._root, self._judge, self._keep_going = root, judge, keep_going
         self._healthy: dict[Hashable, list[Any]] = {}
         self._history: deque[RunUpPoint] = deque(maxlen=RUN_UP_STEPS)
-        self._seen: Counter[Symptom] = Counter()
+        self._seen: Counter[Hashable] = Counter()
         self._done: Counter[Phase] = Counter()
         self._trainers: set[Hashable] = set()
-        self._cleared: set[Symptom] = set()
+        self._cleared: set[BadResult] = set()
         self._earlier: _Suspect | None = None
         self._fatal: BaseException | None = None
         self._saved = False
-        self._flushed = time.monotonic()
+        self._metrics = MetricVariables()
 
     @contextmanager
-    def recording(self) -> Iterator[Dump]:
+    def recording(self) -> Iterator[DumpWriter]:
         if not _recording.acquire(blocking=False):
             raise UsageError("A capture is already under way. Do not nest one in another.")
         with ExitStack() as undo:
             undo.callback(_recording.release)
-            self._dump = dump = Dump(self._root)
+            self._dump = dump = DumpWriter(self._root)
+            self._tail = Tail(dump.prefix)
             undo.enter_context(dump.recording())
             undo.enter_context(_flushing_on_sigterm(dump))
             undo.enter_context(self.following())
@@ -94,35 +97,33 @@ class Session(Stepper):
         with Guard("the capture could not be completed"), using_op_callbacks():
             self._dump.flush()
             if not (self._saved or followed) and self._judge(self._dump.prefix) is not None:
-                reason = "ran where its batch could not be seen, as in a TF1 session"
-                sidecar.write(self._dump.prefix, Capture(0.0, 0.0, Experiment("not-run", reason)))
+                unseen = Experiment("not-run", "unseen-batch")
+                sidecar.write(self._dump.prefix, Capture(0.0, 0.0, unseen))
 
-    def finished(self, step: Step) -> None:
-        if time.monotonic() > self._flushed + _FLUSH_SECONDS:  # In case of SIGKILL.
-            self._dump.flush()
-            self._flushed = time.monotonic()
+    def finished(self, step: RecordedStep) -> None:
+        self._dump.flush()
         if self._saved:
             return
-        spoiled, weight_norm = step.before.survey()
-        symptoms = step.symptoms()
+        start, inside = self._tail.executions_read, self._tail.new_faults()
+        gained, weight_norm = step.before.survey()
+        spoiled, results = self._metrics.split(gained)[0], step.bad_results()
         self._note_progress(step, weight_norm)
         kind = _kind_of_batch(step)
-        new = [key for key, symptom in symptoms.items() if symptom not in self._cleared]
+        new = [key for key, result in results.items() if result not in self._cleared]
         history = tuple(self._history) if step.gradients and step.is_single else ()
         suspect = _Suspect(
-            step, bool(spoiled), new or list(symptoms), self._healthy.get(kind), history
+            step, start, bool(spoiled), new or list(results), self._healthy.get(kind), history
         )
-        stored: set[Symptom] = {("variable", handle_id(variable), "NaN") for variable in spoiled}
-        if self._is_due({*symptoms.values(), *stored}):
-            self._dump.flush()
-            if (began := self._judge(self._dump.prefix)) is not None:
-                earlier = self._earlier
-                self._keep(earlier if earlier and began <= earlier.step.started else suspect)
+        if self._is_due({*inside, *results.values(), *map(handle_id, spoiled)}):
+            if (harm_ends := self._judge(self._dump.prefix)) is not None:
+                if harm_ends <= start and self._earlier:
+                    suspect = self._earlier
+                self._keep(suspect, after_fault=harm_ends <= suspect.start)
                 if not self._keep_going:
                     notify("stopping the program: a NaN or Inf has done harm")
                     raise Stop
                 return
-            self._cleared.update(symptoms.values())
+            self._cleared.update(results.values())
         if isinstance(self._fatal, tf.errors.InvalidArgumentError):
             self._keep(suspect, self._fatal)
         elif spoiled:  # No harm yet, but a later step may use what this one stored.
@@ -133,7 +134,7 @@ class Session(Stepper):
             if len(self._healthy) > _KINDS_OF_BATCH:
                 del self._healthy[next(iter(self._healthy))]
 
-    def _note_progress(self, step: Step, weight_norm: float | None) -> None:
+    def _note_progress(self, step: RecordedStep, weight_norm: float | None) -> None:
         if (phase := step.phase or ("train" if step.gradients else None)) and not step.error:
             self._done[phase] += 1
         if step.gradients:
@@ -143,17 +144,17 @@ class Session(Stepper):
             loss, gradient_norm = map(finite_or_none, map(sum, zip(*step.gradients, strict=True)))
             self._history.append(RunUpPoint(number, loss, weight_norm, gradient_norm))
 
-    def _date(self, step: Step) -> When:
+    def _date(self, step: RecordedStep) -> When:
         """For a step that raised, which the dump cannot place. Others it numbers itself."""
         phase = step.phase or ("train" if step.entered & self._trainers else None)
         return When(phase, self._done[phase]) if phase else When()
 
-    def _is_due(self, symptoms: set[Symptom]) -> bool:
+    def _is_due(self, symptoms: set[Hashable]) -> bool:
         """A symptom that recurs, such as a mask's -Inf, is judged the 1st, 2nd, 4th... time."""
         self._seen.update(symptoms)
         return any(self._seen[symptom].bit_count() == 1 for symptom in symptoms)
 
-    def _keep(self, suspect: _Suspect, error: Any = None) -> None:
+    def _keep(self, suspect: _Suspect, error: Any = None, after_fault: bool = False) -> None:
         self._saved, self._earlier = True, None
         self._healthy.clear()
         step = suspect.step
@@ -170,19 +171,24 @@ class Session(Stepper):
                 if error is not None:
                     return False
                 if suspect.spoiled_state:
-                    return bool(step.before.survey()[0])
+                    return bool(self._metrics.split(step.before.survey()[0])[0])
                 return any(any(faults(tensors[key])) for key in suspect.bad_results)
 
             present = Snapshot(step.before.variables)
             try:
-                experiment = find_rows(fails, step.inputs, suspect.healthy)
+                shows = error or suspect.spoiled_state or suspect.bad_results
+                experiment = (
+                    find_rows(fails, step.inputs, suspect.healthy)
+                    if shows
+                    else Experiment("not-run", "harm-is-inside")
+                )
             finally:
                 present.restore()
             raised = error and describe(error, self._date(step))
-            save(self._dump, step, experiment, suspect.history, raised)
+            save(self._dump, step, experiment, suspect.history, raised, after_fault=after_fault)
 
 
-def _kind_of_batch(step: Step) -> Hashable:
+def _kind_of_batch(step: RecordedStep) -> Hashable:
     return tuple(
         (name, *((str(part.dtype), len(part.shape)) for part in batches.parts(value)))
         for name, value in zip(step.names, step.inputs, strict=True)
@@ -190,7 +196,7 @@ def _kind_of_batch(step: Step) -> Hashable:
 
 
 @contextmanager
-def _flushing_on_sigterm(dump: Dump) -> Iterator[None]:
+def _flushing_on_sigterm(dump: DumpWriter) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,29 +1,30 @@
 """Training undumped, while keeping enough to go back and dump the one step that fails."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute.values import PerReplica
-from tensorflow.python.framework.ops import EagerTensor
 
-from tfdbg_triage.diagnosis import RunUpPoint, When
-from tfdbg_triage.dump.sidecar import Experiment, Watched
-from tfdbg_triage.recorder import batches, variables
-from tfdbg_triage.recorder.dumping import Dump
+from tfdbg_triage.analysis.loss_scaling import SkipCounter
+from tfdbg_triage.model.capture import Experiment, Watched
+from tfdbg_triage.model.diagnosis import RunUpPoint, When
 from tfdbg_triage.recorder.experiment import find_rows
-from tfdbg_triage.recorder.keras_steps import OneStep
-from tfdbg_triage.recorder.patching import Guard, notify, using_op_callbacks
+from tfdbg_triage.recorder.outline import Results, find_harm
 from tfdbg_triage.recorder.saving import RUN_UP_STEPS, describe, save
-from tfdbg_triage.recorder.step import Step
-from tfdbg_triage.recorder.stepping import Stepper
-from tfdbg_triage.recorder.variables import Census, Snapshot, finite_or_none, handle_id
+from tfdbg_triage.recorder.tf import batches, variables
+from tfdbg_triage.recorder.tf.dumping import DumpWriter
+from tfdbg_triage.recorder.tf.keras_steps import OneStep
+from tfdbg_triage.recorder.tf.owners import LossScaler, MetricVariables
+from tfdbg_triage.recorder.tf.patching import Guard, notify, using_op_callbacks
+from tfdbg_triage.recorder.tf.step import RecordedStep
+from tfdbg_triage.recorder.tf.stepping import Stepper
+from tfdbg_triage.recorder.tf.variables import Census, Snapshot, finite_or_none, handle_id
 
-Symptom = Literal["loss", "state", "error"]
+Sign = Literal["loss", "state", "error"]
 Fed = Callable[[], tuple[list[Callable[[], Any]], int]]
 """After a call: a getter for each batch that it took, and their size in bytes."""
 
@@ -49,7 +50,7 @@ class _Kept:
 
 @dataclass(frozen=True)
 class _Outcome:
-    symptom: Symptom | None
+    symptom: Sign | None
     loss: float | None = None
     weight_norm: float | None = None
     spoiled: frozenset[int] = frozenset()
@@ -71,7 +72,10 @@ class Watch:
         self._kept: list[_Kept] = []
         self._bytes = 0
         self._harmful_scalars: frozenset[int] = frozenset()
-        self._before_snapshot: Any = None
+        self._metrics = MetricVariables()
+        self._scaler: LossScaler | None = None
+        self._skips, self._steps, self._was_skipped = SkipCounter(), 0, False
+        self._before_snapshot: _Kept | None = None
         self._history: deque[RunUpPoint] = deque(maxlen=RUN_UP_STEPS)
         self.failed = False
         self.dumped: str | None = None
@@ -106,8 +110,11 @@ class Watch:
                     self._investigate("error", error)
             raise
         with self._guard:
-            if self._keep(fed, first) and _loss_is_bad(outputs):
-                self._investigate("loss")
+            if self._keep(fed, first):
+                if find_harm(Results(outputs)):
+                    self._investigate("loss")
+                elif self._scaler:
+                    self._count_skips(self._scaler.skipped())
             is_full = len(self._kept) >= self._every or self._bytes >= self._max_bytes
             if is_full or (is_first and self._misses_variables()):
                 self.check()
@@ -119,13 +126,49 @@ class Watch:
             return
         with self._guard:
             spoiled, weight_norm = self._snapshot.survey()
-            if any(map(self._matters, spoiled)):
+            if self._harm_from(None, spoiled):
                 self._investigate("state")
                 return
             last = self._kept[-1]
             self._history.append(RunUpPoint(last.when.step or 0, weight_norm=weight_norm))
             self._snapshot, self._kept, self._bytes = None, [], 0
-            self._before_snapshot = last.batch
+            self._before_snapshot = _Kept(lambda batch=last.batch: batch, last.when, 0, [])  # type: ignore[misc]
+
+    def finish(self) -> None:
+        """Training is over, so a loss scaler that is still skipping never found its scale."""
+        with self._guard:
+            self._weigh_skips(ended=True)
+
+    def _count_skips(self, skipped: bool) -> None:
+        """Only a call's last step is seen. If two calls in a row end in a skip, all between did."""
+        call = self._kept[-self._last_call :]
+        self._steps = (call[-1].when.step or 0) + 1
+        for kept in (call if self._was_skipped else call[-1:]) if skipped else ():
+            self._skips.add(kept.when)
+        self._was_skipped = skipped
+        if skipped:
+            self._weigh_skips(ended=False)
+
+    def _weigh_skips(self, ended: bool) -> None:
+        skips, last = (
+            self._skips.total(self._steps, ended),
+            self._kept[-1] if self._kept else self._before_snapshot,
+        )
+        if self.failed or skips is None or not skips.harmful or last is None:
+            return
+        self.failed, present = True, Snapshot(self._watched())
+        try:
+            dump, step, _ = self._dump_step(last.batch)
+            save(
+                dump,
+                step,
+                Experiment("not-run", "harm-is-inside"),
+                (),
+                None,
+                Watched(last.when, "skips", True, skips),
+            )
+        finally:
+            present.restore()
 
     def _keep(self, fed: Fed, first: When) -> int:
         getters, size = fed()
@@ -146,6 +189,8 @@ class Watch:
 
         with variables.on_new_variables(follow), variables.noting_use() as used:
             outputs = call()
+        with self._guard:
+            self._scaler = LossScaler.among(used, self._model)
         # Python code may use other variables in other steps; a Keras graph cannot.
         if self._model is not None and not self._model.run_eagerly:
             self._used, self._snapshot = used, snapshot.only(used)
@@ -169,19 +214,25 @@ class Watch:
         except tf.errors.InvalidArgumentError:
             return _Outcome("error")
         spoiled, weight_norm = before.survey()
-        state: Symptom | None = "state" if any(map(self._matters, spoiled)) else None
-        loss = _loss_of(outputs)
+        loss = Results(outputs).loss
         return _Outcome(
-            "loss" if _loss_is_bad(outputs) else state,
+            self._harm_from(outputs, spoiled),
             None if loss is None else float(loss.mean()),
             weight_norm,
-            frozenset(map(handle_id, spoiled)),
+            frozenset(map(handle_id, self._metrics.split(spoiled)[0])),
         )
 
-    def _matters(self, variable: Any) -> bool:
-        """A metric's total or a best loss so far may be NaN or Inf in a run that trains well."""
-        is_weight = variable.trainable or variable.shape.rank
-        return bool(is_weight) or handle_id(variable) in self._harmful_scalars
+    def _harm_from(self, outputs: Any, spoiled: list[Any]) -> Sign | None:
+        state, metrics = self._metrics.split(spoiled)
+        # A lone number, such as a running total, counts as a metric until a step is seen to use it.
+        totals = [
+            v
+            for v in state
+            if not (v.trainable or v.shape.rank or handle_id(v) in self._harmful_scalars)
+        ]
+        state = [v for v in state if all(v is not total for total in totals)]
+        kinds = {harm.kind for harm in find_harm(Results(outputs), state, [*metrics, *totals])}
+        return "loss" if kinds - {"variable"} else "state" if kinds else None
 
     def _replay(self, watched: list[Any]) -> tuple[int, Snapshot, _Outcome]:
         """Go on from the snapshot to the first step that fails, or else the last."""
@@ -209,7 +260,7 @@ class Watch:
                 stored = position, before, outcome.spoiled
         raise AssertionError
 
-    def _investigate(self, symptom: Symptom, error: Any = None) -> None:
+    def _investigate(self, symptom: Sign, error: Any = None) -> None:
         assert self._snapshot is not None
         self.failed = True
         last = len(self._kept) - 1
@@ -241,19 +292,17 @@ class Watch:
 
     def _record(self, position: int, before: Snapshot, watched: Watched, error: Any) -> None:
         batch = self._kept[position].batch
-        previous = self._kept[position - 1].batch if position else self._before_snapshot
+        previous = self._kept[position - 1] if position else self._before_snapshot
 
         def fails(inputs: list[Any]) -> bool:
             before.restore()
             return self._attempt(before, batches.with_data(batch, inputs)).symptom is not None
 
         before.restore()
-        dump = Dump(self._root)
-        self.dumped = dump.prefix
-        step, raised = self._dump_step(dump, batch)
+        dump, step, raised = self._dump_step(batch)
         experiment = Experiment("not-reproduced")
         if watched.replayed:
-            healthy = None if previous is None else batches.data_of(previous)
+            healthy = None if previous is None else batches.data_of(previous.batch)
             experiment = find_rows(fails, batches.data_of(batch), healthy)
         history = [
             p for p in self._history if watched.replayed and p.step <= (watched.when.step or 0)
@@ -261,11 +310,12 @@ class Watch:
         error = error or raised
         save(dump, step, experiment, history, error and describe(error, watched.when), watched)
 
-    def _dump_step(self, dump: Dump, batch: Any) -> tuple[Step, Any]:
-        stepper, raised = Stepper(self._census), None
+    def _dump_step(self, batch: Any) -> tuple[DumpWriter, RecordedStep, Any]:
+        dump, stepper, raised = DumpWriter(self._root), Stepper(self._census), None
+        self.dumped = dump.prefix
         # Keras fetches its batches, and the dump shows bad data at the op that delivers it.
         is_fetched = self._model is not None
-        shared = any(isinstance(value, PerReplica) for value in batches.data_of(batch))
+        shared = batches.is_shared_out(batch)
         source = iter(tf.data.Dataset.from_tensors(batch)) if is_fetched and not shared else None
         with dump.recording(), stepper.following(), stepper.uncut():
             batch = next(source) if source else batch
@@ -276,27 +326,4 @@ class Watch:
             except tf.errors.OpError as error:
                 raised = error
         stepper.step.end()
-        return stepper.step, raised
-
-
-def _loss_of(outputs: Any) -> Any:
-    """The output named `loss`, else the first floating-point scalar, else the first such array."""
-    if isinstance(outputs, Mapping):
-        outputs = outputs.get("total_loss", outputs.get("loss", outputs))
-    if isinstance(outputs, EagerTensor):
-        return batches.to_numpy(outputs) if outputs.dtype.is_floating else None
-    leaves = batches.parts(outputs)
-    arrays = [
-        batches.to_numpy(leaf) if isinstance(leaf, EagerTensor) else np.asarray(leaf)
-        for leaf in leaves
-        if isinstance(leaf, EagerTensor | float | np.floating | np.ndarray)
-    ]
-    return min((a for a in arrays if a.dtype.kind == "f"), key=lambda a: a.ndim > 0, default=None)
-
-
-def _loss_is_bad(outputs: Any) -> bool:
-    loss = _loss_of(outputs)
-    if loss is None:
-        return False
-    # An array may be logits, masked with -Inf on purpose.
-    return bool(np.isnan(loss).any() if loss.ndim else not np.isfinite(loss))
+        return dump, stepper.step, raised

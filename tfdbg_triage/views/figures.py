@@ -1,13 +1,15 @@
 """Plotly figures as plain dicts, which the report and the notebook share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from tfdbg_triage.diagnosis import Diagnosis, Health, When
-from tfdbg_triage.run.survey import Survey
+from tfdbg_triage.explore.report import LossCurve
+from tfdbg_triage.explore.survey import Survey
+from tfdbg_triage.model.diagnosis import Facts, When
+from tfdbg_triage.model.health import Health
 from tfdbg_triage.views.words import counted, printable
 
 RED, BLUE, _AMBER = "#d1434b", "#4a86c5", "#c98a1b"
@@ -41,22 +43,22 @@ def make_figure(data: list[dict[str, Any]], height: int, **layout: Any) -> dict[
     }
 
 
-def spread(survey: Survey, diagnosis: Diagnosis, fault: int | None) -> Chart:
+def spread(survey: Survey, diagnosis: Facts, fault: int | None) -> Chart:
     steps = survey.steps
     affected = [n for n, step in enumerate(steps) if len(step.layer_codes)]
     if not affected:
         return Chart(None, "No layer is on record as holding a NaN or Inf.")
-    centre = next((n for n, s in enumerate(steps) if s.span.steps_before == fault), affected[0])
+    centre = next((n for n, s in enumerate(steps) if s.position == fault), affected[0])
     start = max(centre - _STEPS_BEFORE, 0)
     shown = steps[start : max(centre + _STEPS_AFTER, start + _STEPS_BEFORE) + 1]
-    rows, row_of, depth = _layer_rows(list(survey.layers))
+    rows, row_of, depth = _layer_rows(survey.layers)
     grid: list[list[int | None]] = [[None] * len(shown) for _ in rows]
     for column, step in enumerate(shown):
         for code, count in zip(step.layer_codes.tolist(), step.layer_counts.tolist(), strict=True):
             grid[row_of[code]][column] = (grid[row_of[code]][column] or 0) + count
-    one_phase = len({step.span.phase for step in shown}) == 1
-    labels = [_step_label(step.span.when, one_phase) for step in shown]
-    hover = [[f"{label_text(row)}<br>{step.span.when}" for step in shown] for row in rows]
+    one_phase = len({step.when.phase for step in shown}) == 1
+    labels = [_step_label(step.when, one_phase) for step in shown]
+    hover = [[f"{label_text(row)}<br>{step.when}" for step in shown] for row in rows]
     data: list[dict[str, Any]] = [
         {
             "type": "heatmap",
@@ -87,8 +89,8 @@ def spread(survey: Survey, diagnosis: Diagnosis, fault: int | None) -> Chart:
     )
     shapes = []
     layer = diagnosis.origin and (diagnosis.origin.layer or diagnosis.origin.layer_class)
-    if fault is not None and layer in survey.layers:
-        x, y = centre - start, row_of[survey.layers[str(layer)]]
+    if fault is not None and layer and layer in survey.layers:
+        x, y = centre - start, row_of[survey.layers.index(layer)]
         box = {"x0": x - 0.5, "x1": x + 0.5, "y0": y - 0.5, "y1": y + 0.5}
         shapes.append({"type": "rect", **box, "line": {"width": 3, "color": BLUE}})
     notes = ["Each cell counts the tensors of a layer, gradients included, that held a NaN or Inf."]
@@ -103,7 +105,7 @@ def spread(survey: Survey, diagnosis: Diagnosis, fault: int | None) -> Chart:
         "fixedrange": True,
         "tickfont": {"size": 11},
     }
-    title = f"{shown[0].span.phase} step" if one_phase else "step"
+    title = f"{shown[0].when.phase} step" if one_phase else "step"
     xaxis = {**plain, **_ticks(labels), "side": "top", "title": {"text": title}}
     yaxis = {**plain, **_ticks(_short_labels(rows)), "autorange": "reversed"}
     figure = make_figure(data, 80 + 19 * len(rows), xaxis=xaxis, yaxis=yaxis, shapes=shapes)
@@ -142,7 +144,7 @@ def _short_labels(names: list[str]) -> list[str]:
     return [n if len(n) <= _LONGEST_LABEL else "…" + n[1 - _LONGEST_LABEL :] for n in chosen]
 
 
-def loss(series: Mapping[str, Sequence[tuple[int, float | None]]]) -> Chart:
+def loss(series: Sequence[LossCurve]) -> Chart:
     if not series:
         return Chart(
             None,
@@ -151,7 +153,8 @@ def loss(series: Mapping[str, Sequence[tuple[int, float | None]]]) -> Chart:
         )
     data: list[dict[str, Any]] = []
     finite_values: list[float] = []
-    for name, points in list(series.items())[:6]:
+    for curve in series[:6]:
+        name, points = curve.name or "loss", curve.points
         kept = _thin(points)
         finite = [(x, y) for x, y in kept if y is not None and math.isfinite(y)]
         finite_values += [y for _, y in finite]
@@ -183,7 +186,7 @@ def loss(series: Mapping[str, Sequence[tuple[int, float | None]]]) -> Chart:
     figure = make_figure(
         data, 260, showlegend=True, xaxis={"title": {"text": "step, as logged"}}, yaxis=yaxis
     )
-    thinned = any(len(points) > _MOST_POINTS for points in series.values())
+    thinned = any(len(curve.points) > _MOST_POINTS for curve in series)
     return Chart(figure, "Long curves are thinned, except at their end." * thinned)
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tfdbg_triage.analysis.tracing import Backtrace
-from tfdbg_triage.diagnosis import Diagnosis, Health, OpInfo, When
-from tfdbg_triage.dump.sidecar import Feature
-from tfdbg_triage.run import listing
-from tfdbg_triage.run.survey import Survey
+from tfdbg_triage.explore import listing
+from tfdbg_triage.explore.backtrace import Backtrace
+from tfdbg_triage.explore.survey import Survey
+from tfdbg_triage.model.capture import Feature
+from tfdbg_triage.model.diagnosis import Facts, OpInfo, When
+from tfdbg_triage.model.health import Health
 
 _COUNTS = ("size", "nan", "pos_inf", "neg_inf", "zero", "negative", "positive")
 _WHOLE_NUMBERS = {
@@ -70,18 +71,18 @@ def ops(rows: Sequence[listing.Row]) -> pd.DataFrame:
 def steps(survey: Survey) -> pd.DataFrame:
     rows = [
         (
-            s.span.phase,
-            s.span.when.step,
-            s.span.when.epoch,
-            s.span.when.batch,
+            s.when.phase,
+            s.when.step,
+            s.when.epoch,
+            s.when.batch,
             s.non_finite,
-            s.span.end_time,
+            s.ended,
         )
         for s in survey.steps
     ]
     frame = _frame(rows, ("phase", "step", "epoch", "batch", "non_finite", "ended"))
     seconds = frame["ended"].astype(float)
-    frame["ended"] = pd.to_datetime(seconds.where(seconds.between(0, 4e9)), unit="s", utc=True)
+    frame["ended"] = pd.to_datetime(seconds.where(seconds.between(1, 4e9)), unit="s", utc=True)
     return frame
 
 
@@ -91,15 +92,15 @@ def layers(survey: Survey) -> pd.DataFrame:
     for step in survey.steps:
         affected[step.layer_codes] += 1
         for code in step.layer_codes.tolist():
-            first.setdefault(code, step.span.when)
+            first.setdefault(code, step.when)
     rows = [
         (name, first.get(code, When()).phase, first.get(code, When()).step, affected[code])
-        for name, code in survey.layers.items()
+        for code, name in enumerate(survey.layers)
     ]
     return _frame(rows, ("layer", "first_phase", "first_step", "steps_affected"))
 
 
-def sources(diagnosis: Diagnosis) -> pd.DataFrame:
+def sources(diagnosis: Facts) -> pd.DataFrame:
     faults = [(fault.origin, fault.when, fault.cause.kind) for fault in diagnosis.further_faults]
     if diagnosis.origin and diagnosis.when and diagnosis.cause:
         faults.insert(0, (diagnosis.origin, diagnosis.when, diagnosis.cause.kind))
@@ -111,7 +112,7 @@ def sources(diagnosis: Diagnosis) -> pd.DataFrame:
             False,
             s.first.phase,
             s.first.step,
-            None,
+            s.cause and s.cause.kind,
             s.steps,
             s.absorbed_by and s.absorbed_by.op_type,
             *_op_cells(s.op),
@@ -121,7 +122,7 @@ def sources(diagnosis: Diagnosis) -> pd.DataFrame:
     return _frame(rows, ("harmful", "phase", "step", "cause", "steps", "absorbed_by", *_OP_COLUMNS))
 
 
-def path(diagnosis: Diagnosis) -> pd.DataFrame:
+def path(diagnosis: Facts) -> pd.DataFrame:
     origin, spread = diagnosis.origin, diagnosis.spread
     before = diagnosis.inputs[0].path[:-1] if diagnosis.inputs else ()
     after = spread[1:] if origin and spread and spread[0].op_type == origin.op_type else spread

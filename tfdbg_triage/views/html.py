@@ -4,7 +4,6 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,16 +12,21 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from tfdbg_triage.analysis.dossier import Dossier
-from tfdbg_triage.diagnosis import Diagnosis, Source
 from tfdbg_triage.dump.files import NAME_PREFIX
 from tfdbg_triage.errors import UsageError
-from tfdbg_triage.run.scrubbing import bare_path
-from tfdbg_triage.views import facts, words
+from tfdbg_triage.explore.report import Report
+from tfdbg_triage.explore.step_table import StepTable
+from tfdbg_triage.model.diagnosis import Facts, Source, When
+from tfdbg_triage.model.health import Health
+from tfdbg_triage.model.paths import join_package, split_package
+from tfdbg_triage.views import lines, words
+from tfdbg_triage.views.charts import draw
 from tfdbg_triage.views.figures import Chart
+from tfdbg_triage.views.wording import damage_name, worded
 
 _STATIC = Path(__file__).with_name("static")
 _FIRST_SCREEN = ("Cause", "Rows", "Fix")
+_BESIDE_THE_ANSWER = ("Metric", "Skipped")
 
 
 @cache
@@ -30,6 +34,7 @@ def _templates() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(_STATIC)
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     templates.filters["printable"] = words.printable
+    templates.tests["code"] = lambda line: isinstance(line, lines.Code)
     return templates
 
 
@@ -40,32 +45,25 @@ def script(name: str) -> str:
     return (bundle if name == "plotly.js" else _STATIC / "report.js").read_text(encoding="utf-8")
 
 
-def inline(diagnosis: Diagnosis) -> str:
-    found = [*facts.main_facts(diagnosis), *facts.side_facts(diagnosis)]
+def inline(diagnosis: Facts) -> str:
+    found = [*lines.main_entries(diagnosis), *lines.side_entries(diagnosis)]
     return _templates().get_template("inline.html").render(diagnosis=diagnosis, facts=found)
 
 
-def report(
-    diagnosis: Diagnosis,
-    dossier: Dossier,
-    charts: Mapping[str, Chart],
-    redact: bool,
-    linked_scripts: bool,
-) -> str:
-    if redact:
-        diagnosis = _redacted(diagnosis)
-        dossier = replace(dossier, frames=[_without_text(frame) for frame in dossier.frames])
-    main = facts.main_facts(diagnosis)
-    data = _page_data(diagnosis, dossier, charts)
+def page(report: Report, redact: bool, linked_scripts: bool) -> str:
+    diagnosis, table, charts = worded(report.facts), report.table or StepTable(When()), draw(report)
+    main = lines.main_entries(diagnosis)
+    beside = [entry for entry in lines.side_entries(diagnosis) if entry[0] in _BESIDE_THE_ANSWER]
+    data = _page_data(diagnosis, table, charts)
     needed = ["plotly.js"] * bool(data["figures"]) + ["report.js"]
     return (
         _templates()
         .get_template("report.html")
         .render(
             diagnosis=diagnosis,
-            answer=[fact for fact in main if fact[0] in _FIRST_SCREEN],
+            answer=[fact for fact in main if fact[0] in _FIRST_SCREEN] + beside,
             where=[fact for fact in main if fact[0] not in _FIRST_SCREEN],
-            dossier=dossier,
+            table=table,
             charts=charts,
             words=words,
             redact=redact,
@@ -96,20 +94,15 @@ def save(page: str, path: Path) -> Path:
     return path
 
 
-def _redacted(diagnosis: Diagnosis) -> Diagnosis:
-    origin = diagnosis.origin
-    if origin and origin.source:
-        origin = replace(origin, source=_without_text(origin.source))
-    return replace(diagnosis, origin=origin, rows=None, row_values=(), rows_note=None)
+def _brief(health: Health | None) -> str:
+    return format(health, "brief") if health else ""
 
 
-def _without_text(source: Source) -> Source:
-    return replace(source, file=bare_path(source.file), text=None)
+def _short_path(frame: Source) -> str:
+    return frame.file if frame.is_user else join_package(*split_package(frame.file))
 
 
-def _page_data(
-    diagnosis: Diagnosis, dossier: Dossier, charts: Mapping[str, Chart]
-) -> dict[str, Any]:
+def _page_data(diagnosis: Facts, table: StepTable, charts: Mapping[str, Chart]) -> dict[str, Any]:
     def shown(text: str | None) -> str:
         return words.printable(text or "")
 
@@ -128,25 +121,28 @@ def _page_data(
             op.stack,
             [[position, int(inferred)] for position, inferred in op.operands],
         ]
-        for op in dossier.ops
+        for op in table.ops
     ]
     return {
         "ops": ops,
         "texts": [shown(str(text or "")) for text in texts],
-        "listed": dossier.listed,
-        "stacks": dossier.stacks,
+        "listed": table.listed,
+        "stacks": table.stacks,
         "frames": [
             [
-                shown(f.file if f.is_user else bare_path(f.file)),
+                shown(_short_path(f)),
                 f.line,
                 shown(f.function),
                 shown(f.text),
                 int(f.is_user),
             ]
-            for f in dossier.frames
+            for f in table.frames
         ],
-        "path": [[stop.op, stop.part, int(stop.inferred), stop.skipped] for stop in dossier.path],
+        "path": [
+            [s.op, s.part, int(s.inferred), s.skipped, _brief(table.ops[s.op].health)]
+            for s in table.path
+        ],
         "input": shown(words.input_label(diagnosis.inputs[0])) if diagnosis.inputs else "input",
-        "damage": shown(f"damage: {dossier.damage}"),
+        "damage": shown(f"damage: {damage_name(table.damage, diagnosis) if table.damage else ''}"),
         "figures": {name: chart.figure for name, chart in charts.items() if chart.figure},
     }

@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from tfdbg_triage.analysis.tracing import Backtrace
-from tfdbg_triage.diagnosis import Health, OpInfo, When
-from tfdbg_triage.run.listing import COLUMNS, Row
+from tfdbg_triage.explore.backtrace import Backtrace
+from tfdbg_triage.explore.listing import COLUMNS, Row
+from tfdbg_triage.model.diagnosis import OpInfo, When
+from tfdbg_triage.model.health import Health
 from tfdbg_triage.views import terminal, words
 
 _ROW = "{:>5}  {:<18} {:<8} {:<26} {}"
@@ -57,7 +58,7 @@ def _brief(cells: dict[str, Any]) -> str:
     if cells["finite"] is None:
         return "-"
     counts = {name: cells[name] for name in ("size", "nan", "pos_inf", "neg_inf", "zero")}
-    return str(Health(cells["finite"], **counts)).replace(" values", "").replace(" among ", " of ")
+    return format(Health(cells["finite"], **counts), "brief")
 
 
 def render_backtrace(backtrace: Backtrace, colour: bool) -> str:

@@ -1,31 +1,40 @@
 """Text for a terminal. It reads the same without colour and through a pipe."""
 
+import os
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterable
 
-from tfdbg_triage.diagnosis import Diagnosis
+from tfdbg_triage.model.diagnosis import Facts
 from tfdbg_triage.views import words
-from tfdbg_triage.views.facts import Fact, main_facts, side_facts
+from tfdbg_triage.views.lines import Entry, main_entries, side_entries
 
 _COLOURS = {"harmful": "31", "harmless": "32", "clean": "32", "inconclusive": "33"}
 _WIDEST = 100
 _INDENT = 12
 
 
-def render(diagnosis: Diagnosis, colour: bool = False) -> str:
+def use_colour() -> bool:
+    unwanted = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return sys.stdout.isatty() and not unwanted
+
+
+def render(diagnosis: Facts, colour: bool = False) -> str:
     label = "" if diagnosis.verdict == "harmful" else f"{diagnosis.verdict.capitalize()}. "
     headline = textwrap.fill(label + words.printable(diagnosis.summary), _width())
     if colour:
         headline = f"\x1b[1;{_COLOURS[diagnosis.verdict]}m{headline}\x1b[0m"
-    blocks = [labelled(facts, colour) for facts in (main_facts(diagnosis), side_facts(diagnosis))]
+    blocks = [
+        labelled(entries, colour) for entries in (main_entries(diagnosis), side_entries(diagnosis))
+    ]
     return "\n\n".join(filter(None, [headline, *blocks]))
 
 
-def labelled(facts: Iterable[Fact], colour: bool = False) -> str:
+def labelled(entries: Iterable[Entry], colour: bool = False) -> str:
     out = []
-    for label, lines in facts:
+    for label, lines in entries:
         wrapped = [piece for line in lines for piece in _wrap(line)]
         head = f"  {label}".ljust(_INDENT)
         out.append(

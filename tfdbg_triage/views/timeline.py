@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tfdbg_triage.run.survey import StepSummary, Survey
+from tfdbg_triage.explore.survey import StepSummary, Survey
 from tfdbg_triage.views.figures import BLUE, RED, Chart, make_figure
 
 _MOST_BINS = 300
@@ -32,19 +32,18 @@ def timeline(survey: Survey, fault: int | None) -> Chart:
     if not steps:
         return Chart(None, "No step is on record.")
     width = math.ceil(len(steps) / _MOST_BINS)
-    shows_health = bool(survey.worker.mode and survey.worker.mode.shows_health)
     phases = list(dict.fromkeys(_phase(step) for step in steps))
-    bars = [bar for phase in phases for bar in _bars(steps, phase, width, shows_health)]
+    bars = [bar for phase in phases for bar in _bars(steps, phase, width, survey.shows_health)]
     data = [
         _trace(state, own) for state in range(3) if (own := [b for b in bars if b.state == state])
     ]
-    epochs = [step.span for step in steps if step.span.when.batch == 0]
+    epochs = [step for step in steps if step.when.batch == 0]
     marks = [
-        (span.steps_before, f"epoch {(span.when.epoch or 0) + 1}", False)
-        for span in epochs[:: len(epochs) // _MOST_EPOCH_MARKS + 1]
+        (step.position, f"epoch {(step.when.epoch or 0) + 1}", False)
+        for step in epochs[:: len(epochs) // _MOST_EPOCH_MARKS + 1]
     ]
     marks += [(fault, "<b>fault</b>", True)] if fault is not None else []
-    late = (steps[-1].span.steps_before + 1) * 0.85
+    late = steps[0].position * 0.15 + (steps[-1].position + 1) * 0.85
     figure = make_figure(
         data,
         150 + 40 * len(phases),
@@ -56,7 +55,7 @@ def timeline(survey: Survey, fault: int | None) -> Chart:
             "title": {"text": "steps of any phase since the start"},
             "showgrid": False,
             "zeroline": False,
-            "dtick": 1 if steps[-1].span.steps_before < 12 else None,
+            "dtick": 1 if steps[-1].position - steps[0].position < 12 else None,
         },
         yaxis={
             "categoryorder": "array",
@@ -69,7 +68,7 @@ def timeline(survey: Survey, fault: int | None) -> Chart:
 
 
 def _phase(step: StepSummary) -> str:
-    return step.span.phase or "unknown"
+    return step.when.phase or "unknown"
 
 
 def _bars(
@@ -80,16 +79,16 @@ def _bars(
     bins = []
     for count, (position, pairs) in enumerate(groupby(own, lambda pair: pair[0])):
         members = [step for _, step in pairs]
-        unknown = not shows_health or any(step.span.incomplete for step in members)
+        unknown = not shows_health or any(step.incomplete for step in members)
         state = 2 if any(step.non_finite for step in members) else int(unknown)
-        bins.append(((position - count, state, members[0].span.when.epoch), members))
+        bins.append(((position - count, state, members[0].when.epoch), members))
     for (_, state, epoch), group in groupby(bins, lambda pair: pair[0]):
-        spans = [step.span for _, members in group for step in members]
-        first, last = spans[0], spans[-1]
+        joined = [step for _, members in group for step in members]
+        first, last = joined[0], joined[-1]
         label = f"{first.when}" + f" to {last.when.step}" * (last.when.step != first.when.step)
         label += "" if epoch is None else f", epoch {epoch + 1}"
-        length = last.steps_before + last.batches - first.steps_before
-        yield _Bar(state, phase, first.steps_before, length, label)
+        length = last.position + last.batches - first.position
+        yield _Bar(state, phase, first.position, length, label)
 
 
 def _trace(state: int, bars: list[_Bar]) -> dict[str, Any]:

@@ -1,10 +1,19 @@
 """Phrases that every view shares. They return plain text; each view escapes it in its own way."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from tfdbg_triage.diagnosis import Damage, Diagnosis, HarmlessSource, Input, OpInfo, RunInfo, Source
+from tfdbg_triage.model.diagnosis import (
+    Damage,
+    Facts,
+    HarmlessSource,
+    Input,
+    OpInfo,
+    RunInfo,
+    Skips,
+    Source,
+)
+from tfdbg_triage.model.ops import meaning_of
 
 _MOST_NAMES = 4
 _MOST_STOPS = 8
@@ -59,6 +68,8 @@ def made(op: OpInfo) -> str | None:
 
 
 def input_label(found: Input) -> str:
+    if found.index is None and found.candidates:
+        return f"input {either(map(str, found.candidates))} of the batch"
     if found.index is None:
         return f"'{found.name}'" if found.name else "a value passed in from Python"
     return f"input {found.index}" + (f" ('{found.name}')" if found.name else "") + " of the batch"
@@ -84,7 +95,7 @@ def _inside(inner: OpInfo, outer: OpInfo) -> bool:
     return (inner.layer or "").startswith(f"{outer.layer}/")
 
 
-def damage(diagnosis: Diagnosis) -> str | None:
+def damage(diagnosis: Facts) -> str | None:
     if not diagnosis.damage:
         return None
     variables = [item for item in diagnosis.damage if item.kind == "variable"]
@@ -92,11 +103,7 @@ def damage(diagnosis: Diagnosis) -> str | None:
         item.name + _timing(item, diagnosis) for item in diagnosis.damage if item not in variables
     ]
     if variables:
-        owners = Counter(
-            item.name.removeprefix("a variable of ").removeprefix("a variable ")
-            for item in variables
-        )
-        names = [name.rpartition("/")[2] for name in owners if name != "a variable"]
+        names = [name for name in map(_owner, variables) if name != "a variable"]
         listed = f": {listing(names)}" if names else ""
         parts.append(
             counted(len(variables), "variable") + _timing(variables[0], diagnosis) + listed
@@ -104,12 +111,18 @@ def damage(diagnosis: Diagnosis) -> str | None:
     text = ", then ".join(parts)
     return (
         text
-        if variables or diagnosis.origin is None
+        if variables or diagnosis.origin is None or diagnosis.damage[-1].kind == "updates"
         else f"{text}; no weights were ruined in that step"
     )
 
 
-def _timing(item: Damage, diagnosis: Diagnosis) -> str:
+def _owner(variable: Damage) -> str:
+    if variable.owner:
+        return variable.owner.rpartition("/")[2]
+    return f"used at line {variable.line}" if variable.line else variable.name
+
+
+def _timing(item: Damage, diagnosis: Facts) -> str:
     same = diagnosis.when is None or item.when.step == diagnosis.when.step
     return "" if same or item.when.step is None or diagnosis.origin is None else f" at {item.when}"
 
@@ -120,16 +133,42 @@ def listing(names: Iterable[str]) -> str:
     return ", ".join(unique[:_MOST_NAMES]) + more
 
 
+def either(choices: Iterable[str]) -> str:
+    *first, last = choices
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def metric(source: HarmlessSource) -> list[str | None]:
+    op, cause = source.op, source.cause
+    name = f"The metric {source.metric}" if source.metric else "A metric"
+    fault = op.health.fault if op.health else "NaN or Inf"
+    where = f" at {source_label(op.source)}" if op.source else ""
+    lead = f"{name} gets {fault} from {op.op_type}{where}, {_how_often(source)}."
+    return [lead, cause.explanation, cause.fix] if cause else [lead]
+
+
+def harmless_skips(skips: Skips) -> str:
+    return (
+        f"The loss scaler skipped {skips.count:,} of {counted(skips.steps, 'update')}, the first "
+        f"at {skips.since}. Finding its scale can take that many."
+    )
+
+
+def _how_often(source: HarmlessSource) -> str:
+    if source.steps > 1:
+        return f"in {counted(source.steps, 'step')}"
+    return f"at {source.first}" if source.first.phase else "outside any step"
+
+
 def harmless(source: HarmlessSource) -> str:
     op, absorber = source.op, source.absorbed_by
     where = op.op_name or (source_label(op.source) if op.source else "")
     fault = op.health.fault if op.health else "NaN or Inf"
-    often = f"in {counted(source.steps, 'step')}" if source.steps > 1 else f"at {source.first}"
-    often = "outside any step" if source.first.phase is None and source.steps <= 1 else often
     ending = f"absorbed by {absorber.op_type}" if absorber else "reached nothing that matters"
-    if absorber and absorber.op_type in ("IsFinite", "IsNan", "IsInf"):
+    ending = "reached only a metric" if source.reached_metric else ending
+    if absorber and meaning_of(absorber.op_type).kind == "check":
         ending = f"caught by {absorber.op_type}"
-    return f"{fault} from {op.op_type} {where}".rstrip() + f", {often}; {ending}"
+    return f"{fault} from {op.op_type} {where}".rstrip() + f", {_how_often(source)}; {ending}"
 
 
 def rows(numbers: Sequence[int]) -> str:

@@ -8,6 +8,7 @@ import tfdbg_triage
 from tfdbg_triage.dump import sidecar
 from tfdbg_triage.dump.files import find_file_sets
 from tfdbg_triage.errors import UsageError
+from tfdbg_triage.model.diagnosis import When
 from tfdbg_triage.recorder import session, watch
 
 
@@ -270,7 +271,7 @@ def test_the_batches_kept_stay_within_their_bound(tmp_path):
     watcher = watch.Watch(tmp_path, every=100, max_bytes=250)
     held = []
     for batch in batched(numbers()):
-        watcher.run(step, batch, tfdbg_triage.diagnosis.When("train", 0))
+        watcher.run(step, batch, When("train", 0))
         held.append(len(watcher._kept))
     assert held == [1, 2, 0, 1, 2, 0]
 

@@ -72,13 +72,13 @@
       showDetail(byId("path-detail"), op);
     };
     const labels = { input: data.input, origin: "origin", damage: data.damage };
-    data.path.forEach(([index, part, inferred, skipped], position) => {
+    data.path.forEach(([index, part, inferred, skipped, brief], position) => {
       const op = ops[index];
       const stop = button(`stop ${part} ${op.bad ? "holds-bad" : ""}`, () => select(stop, op),
         labels[part] && element("span", "part", labels[part]),
         element("b", "", op.type.replace(/^__(inference|forward)_|_\d+$/g, "")),
         element("span", "layer", op.layer.split("/").pop() || op.layerClass),
-        op.health && healthOf({ ...op, health: op.health.replace(" among ", " of ").replace(" values", "") }));
+        op.health && healthOf({ ...op, health: brief }));
       const arrow = position > 0 && element("span", inferred ? "arrow inferred" : "arrow");
       if (arrow && inferred) arrow.title = "inferred link";
       const gap = skipped && element("span", "skipped", `${skipped} more ops`);

@@ -1,0 +1,65 @@
+"""A failure that the recorder saw and the ops do not show: a raised error, or a failed replay."""
+
+from dataclasses import replace
+
+from tfdbg_triage.analysis import rows
+from tfdbg_triage.analysis.causes import LABEL_ERROR
+from tfdbg_triage.analysis.findings import Finding
+from tfdbg_triage.analysis.growth import run_up
+from tfdbg_triage.analysis.inputs import find_inputs
+from tfdbg_triage.model.capture import Capture
+from tfdbg_triage.model.diagnosis import Cause, Facts, Gap, Grounds, OpInfo
+from tfdbg_triage.model.ops import LABEL_CHECK
+
+
+def replay_gap(capture: Capture | None, finding: Finding | None) -> list[Gap]:
+    if capture is None or capture.watched is None:
+        return []
+    if not capture.watched.replayed:
+        return [Gap("replay-differs")]
+    return [] if finding or capture.raised else [Gap("replay-differs", reason="when-dumped")]
+
+
+def from_recorder(capture: Capture, common: Facts) -> Facts:
+    watched, raised = capture.watched, capture.raised
+    when = watched.when if watched else raised.when if raised else None
+    saw_harm = watched is not None and watched.symptom != "error"
+    inputs, inputs_basis = find_inputs(None, capture)
+    guilty = rows.from_capture(capture, None, inputs)
+    facts = replace(
+        common,
+        verdict="harmful" if saw_harm else "inconclusive",
+        when=when,
+        in_a_step=watched is not None,
+        inputs=inputs,
+        inputs_basis=inputs_basis,
+        rows=guilty.rows,
+        row_values=guilty.values,
+        rows_basis=guilty.basis,
+        rows_obstacle=guilty.obstacle,
+        run_up=run_up(capture, when),
+        next_action="rerun" if capture.can_rerun else None,
+    )
+    if raised is None:
+        if watched and watched.symptom == "skips":
+            return replace(facts, finding="skipped-updates")
+        return replace(
+            facts,
+            finding="watched-loss" if watched and watched.symptom == "loss" else "watched-state",
+        )
+    facts = replace(facts, finding="error", error=raised.message)
+    if raised.valid_labels is None:
+        return facts
+    grounds = Grounds(LABEL_ERROR.name, LABEL_CHECK, LABEL_CHECK, classes=raised.valid_labels)
+    facts = replace(facts, cause=Cause(LABEL_ERROR.kind, grounds=grounds))
+    if not (saw_harm or capture.xla_turned_off):
+        return facts
+    layer = (raised.op_name or "").partition(LABEL_CHECK)[0].strip("/")
+    return replace(
+        facts,
+        verdict="harmful",
+        finding="label-gave-nan" if saw_harm else "label-would-give-nan",
+        origin=OpInfo(
+            LABEL_CHECK, raised.op_name, layer or None, pass_="forward", evidence="inferred"
+        ),
+    )

@@ -1,0 +1,72 @@
+"""Who runs the scanning tasks: local threads or processes, or a Dask cluster."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tfdbg_triage.errors import UsageError
+
+_MOST_CORES = 8
+_BYTES_WORTH_FORKING = 256 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    executor: Executor
+    width: int
+    is_remote: bool = False
+
+
+@contextmanager
+def open_pool(scheduler: str | None = None, size: int = 0) -> Iterator[Pool]:
+    """For scanning `size` bytes, on the cluster at `scheduler` if there is one."""
+    if scheduler is None:
+        width = min(os.cpu_count() or 1, _MOST_CORES)
+        with _local_executor(width, size) as executor:
+            yield Pool(executor, width)
+        return
+    try:
+        from distributed import Client
+
+        client = Client(scheduler, timeout=10, set_as_default=False)
+    except ImportError as error:
+        raise UsageError("--scheduler needs Dask: pip install 'dask[distributed]'.") from error
+    except (OSError, ValueError) as error:
+        raise UsageError(f"No Dask scheduler answers at {scheduler}: {error}") from error
+    with client:
+        width = max(sum(client.nthreads().values()), 1)
+        yield Pool(client.get_executor(pure=False), width, is_remote=True)
+
+
+def _local_executor(width: int, size: int) -> Executor:
+    """Threads wait for the interpreter's lock while steps are cut, so large scans are forked.
+
+    Forking is only safe in a process with no other threads, which rules out notebooks, servers,
+    bucket clients and TensorFlow.
+    """
+    alone = threading.active_count() == 1 and "tensorflow" not in sys.modules
+    if size < _BYTES_WORTH_FORKING or width == 1 or not alone or sys.platform != "linux":
+        return ThreadPoolExecutor(width)
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    if multiprocessing.current_process().daemon:
+        return ThreadPoolExecutor(width)
+    return ProcessPoolExecutor(width, multiprocessing.get_context("fork"), _live_with_parent)
+
+
+def _live_with_parent() -> None:
+    from multiprocessing import parent_process
+
+    def exit_after_parent() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    threading.Thread(target=exit_after_parent, daemon=True).start()

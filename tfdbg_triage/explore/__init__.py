@@ -1,0 +1,1 @@
+"""Listings, surveys and backtraces, for tables and figures."""

@@ -1,0 +1,103 @@
+"""A whole run at a glance: its steps, and how many tensors of each layer were not finite."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdbg_triage.model.diagnosis import When
+from tfdbg_triage.tfdbg2 import layers, stacks
+from tfdbg_triage.tfdbg2.graphs import GraphOp
+from tfdbg_triage.tfdbg2.recording import DumpRecording
+
+OUTSIDE_LAYERS = "(outside any layer)"
+_NONE = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True, slots=True)
+class StepSummary:
+    when: When
+    position: int
+    batches: int
+    incomplete: bool
+    non_finite: int
+    layer_codes: NDArray[np.int32]
+    layer_counts: NDArray[np.int32]
+    ended: float = 0
+
+
+@dataclass(frozen=True)
+class Survey:
+    steps: list[StepSummary]
+    layers: list[str]
+    """By code, in the order in which the program built them."""
+    shows_health: bool
+
+
+def survey(recording: DumpRecording) -> Survey:
+    """Reads it to its end."""
+    codes, steps = _LayerCodes(recording), []
+    for span, bad in recording.spans():
+        if not span.is_step:
+            continue
+        found = counts = _NONE
+        total = 0
+        if len(bad) or span.faults:
+            eager = [codes.of_eager(site.op) for site, *_ in span.faults if not site.is_call]
+            totals = np.bincount(
+                np.append(codes.of_tensors(bad["tensor"]), np.array(eager, np.int32))
+            )
+            found = np.flatnonzero(totals).astype(np.int32)
+            counts = totals[found].astype(np.int32)
+            total = int(counts.sum()) or len(span.faults)
+        place = (span.when, span.steps_before, span.batches)
+        steps.append(StepSummary(*place, span.incomplete, total, found, counts, span.ended))
+    codes.name_all()
+    mode = recording.program.mode
+    return Survey(steps, list(codes.by_name), bool(mode and mode.shows_health))
+
+
+class _LayerCodes:
+    def __init__(self, recording: DumpRecording) -> None:
+        self._reading, self._program = recording.reading, recording.program
+        self.by_name: dict[str, int] = {}
+        self._by_tensor = np.full(len(self._reading.traces.counts), -1, np.int32)
+        self._by_site: dict[GraphOp, int] = {}
+
+    def of_tensors(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        if (self._by_tensor[ids] < 0).any():
+            self.name_all()
+        return self._by_tensor[ids]
+
+    def of_eager(self, op: GraphOp) -> int:
+        for site in () if op in self._by_site else self._reading.sites.values():
+            if site.op not in self._by_site:
+                self._by_site[site.op] = self._code(self._eager_layer(site.op))
+        return self._by_site[op]
+
+    def name_all(self) -> None:
+        """Give a code to each tensor traced so far. Forward ops go first, and set the order."""
+        fresh = np.flatnonzero((self._reading.traces.counts > 0) & (self._by_tensor < 0)).tolist()
+        ops = [(tensor, self._program.graphs.tensor_ops.get(tensor)) for tensor in fresh]
+        for tensor, op in sorted(ops, key=lambda pair: bool(pair[1] and pair[1].named_as_gradient)):
+            in_a_step = op and op.graph and not op.graph.in_pipeline
+            self._by_tensor[tensor] = self._code(
+                self._graph_layer(op) if op and in_a_step else None
+            )
+
+    def _code(self, layer: str | None) -> int:
+        return self.by_name.setdefault(layer or OUTSIDE_LAYERS, len(self.by_name))
+
+    def _graph_layer(self, op: GraphOp) -> str | None:
+        if not op.named_as_gradient:
+            stack = self._program.stacks[op.location]
+            return "(optimizer)" if stack.roles & stacks.OPTIMIZER else layers.layer_path(op, stack)
+        parts = layers.without_plumbing((op.name or "").split("/"))
+        prefixes = ("/".join(parts[:length]) for length in range(len(parts), 0, -1))
+        return next((prefix for prefix in prefixes if prefix in self.by_name), None)
+
+    def _eager_layer(self, op: GraphOp) -> str | None:
+        stack = self._program.stacks[op.location]
+        if stack.roles & (stacks.OPTIMIZER | stacks.GRADIENT):
+            return "(gradients)" if stack.roles & stacks.GRADIENT else "(optimizer)"
+        return layers.layer_class(stack)

@@ -1,0 +1,1 @@
+"""Whatever uses a name that TensorFlow or Keras keeps private."""

@@ -1,0 +1,217 @@
+"""TensorFlow's own dumping, with the right settings, no XLA, and its blind spots filled."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.core.protobuf import debug_event_pb2
+from tensorflow.python.debug.lib import dumping_callback
+from tensorflow.python.eager import function as function_lib
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_context,
+    polymorphic_function,
+    tracing_compilation,
+)
+from tensorflow.python.framework import function_def_to_graph, op_callbacks
+from tensorflow.python.saved_model import function_deserialization, save
+from tensorflow.python.util import tf_stack
+
+from tfdbg_triage.dump.files import NAME_PREFIX
+from tfdbg_triage.recorder import logdir, script
+from tfdbg_triage.recorder.tf import patching
+from tfdbg_triage.recorder.tf.functions import XLA_ATTRIBUTES, mute
+from tfdbg_triage.recorder.tf.patching import (
+    Guard,
+    Made,
+    notify,
+    op_callback,
+    using_op_callbacks,
+    wrap,
+)
+
+_NO_RING_BUFFER = -1
+_dump_numbers = itertools.count()
+
+
+class DumpWriter(dumping_callback._DumpingCallback):  # type: ignore[misc]
+    """One FULL_HEALTH dump, written for as long as `recording` lasts."""
+
+    def __init__(self, root: Path) -> None:
+        self.folder = logdir.claim(root)
+        self._number = next(_dump_numbers)
+        # TensorFlow keeps one writer per spelling of a path for the life of the process.
+        spelling = str(self.folder) + "/." * self._number
+        health = debug_event_pb2.TensorDebugMode.FULL_HEALTH
+        try:
+            super().__init__(spelling, health, _NO_RING_BUFFER, None, None)
+            self.get_writer()
+        finally:
+            logdir.release(self.folder)
+        self.prefix = str(next(self.folder.glob(f"{NAME_PREFIX}*.metadata")).with_suffix(""))
+        for path in self.folder.glob(f"{NAME_PREFIX}*"):
+            path.chmod(0o600)  # They embed the user's source.
+        self.turned_xla_off = self.paused = False
+        self.record = op_callback(self._record)
+        self._guard = Guard("some ops could not be recorded")
+        self._location: Any = None
+        self._exported: dict[str, dict[str, Any]] = {}
+        self._loading = ""
+
+    def flush(self) -> None:
+        # Closing would make any dataset or concrete function traced meanwhile fail when next used.
+        with self._guard:
+            self.get_writer().FlushNonExecutionFiles()
+            self.get_writer().FlushExecutionFiles()
+
+    @property
+    def active(self) -> bool:
+        """Whether ops made now, in this thread, are recorded."""
+        return not self.paused and self.record in patching.op_callbacks()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(self.flush)
+            undo.enter_context(using_op_callbacks(self.record))
+            function_lib.CONCRETE_FUNCTION_CALLBACKS.append(self._name_function)
+            undo.callback(function_lib.CONCRETE_FUNCTION_CALLBACKS.remove, self._name_function)
+            stacks = SimpleNamespace(extract_stack=_programs_stack)
+            undo.enter_context(mock.patch.object(dumping_callback, "tf_stack", stacks))
+            wrap(undo, function_context, "make_function_context", self._trace_separately)
+            wrap(undo, polymorphic_function, "OptionalXlaContext", self._skip_xla_context)
+            wrap(undo, tracing_compilation, "_create_concrete_function", self._skip_xla_compile)
+            wrap(
+                undo, concrete_function, "_create_forward_backward_with_graph", self._close_backward
+            )
+            wrap(undo, save, "_build_meta_graph", self._export_untouched)
+            wrap(undo, function_deserialization, "_fix_fdef_in_place", self._note_loading)
+            wrap(undo, function_def_to_graph, "function_def_to_graph", self._trace_loaded)
+            wrap(undo, tf.debugging.experimental, "enable_dump_debug_info", self._already_dumping)
+            yield
+
+    def _record(self, op: Made) -> Any:
+        if self.paused:
+            return None
+        with self._guard:
+            # Most backward functions are built without automatic control dependencies.
+            is_backward = getattr(op.graph, "name", "").startswith("__backward_")
+            is_backward = is_backward and not op.graph._add_control_dependencies
+            before = op.graph.num_operations() if is_backward else 0
+            replaced = self.callback(*op)
+            if is_backward:
+                self._keep_traces(op.graph, before)
+            return replaced
+        return None
+
+    def _keep_traces(self, graph: Any, since: int) -> None:
+        """Make the graph's newest debug ops run, in order, where they would be pruned."""
+        for op in graph.get_operations()[since:]:
+            if op.type == "DebugIdentityV2":
+                op._add_control_inputs(graph.control_outputs[-1:])
+                graph.control_outputs.append(op)
+
+    def _close_backward(self, original: Callable[..., Any], *args: Any) -> Any:
+        """A reader knows a function's results by its closing `Identity` ops, which these lack."""
+        graph = args[-1]
+        if self.active and not any(op.name == "Identity" for op in graph.get_operations()):
+            for slot, result in enumerate(graph.outputs):
+                name = f"Identity_{slot}" if slot else "Identity"
+                self.record("Identity", [result], (), [result], name, graph)
+        return original(*args)
+
+    def _name_function(self, function: Any) -> None:
+        if self.active:
+            self.function_callback(function)
+
+    def _process_stack_frames(self) -> Any:
+        return super()._process_stack_frames() if self._location is None else self._location
+
+    def _trace_separately(self, original: Callable[..., Any], *args: Any) -> Any:
+        """Key traces by dump: none from before is reused here, and none from here afterwards."""
+        key = original(*args)
+        return key._replace(context=(key.context, self._number)) if self.active else key
+
+    def _skip_xla_context(self, original: Callable[..., Any], is_compiled: bool) -> Any:
+        return original(is_compiled and not self.active)
+
+    def _skip_xla_compile(self, original: Callable[..., Any], *args: Any) -> Any:
+        *rest, options = args
+        if self.active and (options.attributes or {}).get(XLA_ATTRIBUTES[0]):
+            self.turned_xla_off = True
+            kept = {k: v for k, v in options.attributes.items() if k not in XLA_ATTRIBUTES}
+            options = dataclasses.replace(options, attributes=kept)
+        return original(*rest, options)
+
+    def _export_untouched(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Keep debug ops out of a SavedModel, but remember its lines in case it is loaded back."""
+        if not self.active:
+            return original(*args, **kwargs)
+        locations: dict[Any, dict[str, Any]] = {}
+
+        def note_op(op: Made) -> None:
+            if op.graph and op.outputs:
+                place = self._process_stack_frames()
+                locations.setdefault(op.graph, {})[op.outputs[0].op.name] = place
+
+        def note_function(function: Any) -> None:
+            self._exported[function.name.decode()] = locations.get(function.graph, {})
+
+        function_lib.CONCRETE_FUNCTION_CALLBACKS.append(note_function)
+        try:
+            with using_op_callbacks(op_callback(note_op)):
+                return original(*args, **kwargs)
+        finally:
+            function_lib.CONCRETE_FUNCTION_CALLBACKS.remove(note_function)
+
+    def _note_loading(self, original: Callable[..., Any], *args: Any) -> Any:
+        self._loading = original(*args)
+        return self._loading
+
+    def _trace_loaded(self, original: Callable[..., Any], fdef: Any, *args: Any, **kw: Any) -> Any:
+        """A loaded function's ops are imported, which no op callback sees."""
+        saved_name, self._loading = self._loading, ""
+        housekeeping = "_traced_save" in saved_name or "_traced_restore" in saved_name
+        if not (saved_name and self.active) or housekeeping:
+            return original(fdef, *args, **kw)
+        self.turned_xla_off |= mute(fdef, side_effects=False)
+        graph = original(fdef, *args, **kw)
+        locations = self._exported.get(saved_name, {})
+        with self._guard, graph.as_default(), ExitStack() as undo:
+            undo.callback(setattr, self, "_location", None)
+            for op in _in_dataflow_order(graph):
+                if op.type.endswith("PartitionedCall"):  # Never on record in any dump.
+                    continue
+                self._location = locations.get(op.name, debug_event_pb2.CodeLocation())
+                op_callbacks.invoke_op_callbacks(
+                    op.type, tuple(op.inputs), (), tuple(op.outputs), op.name, graph
+                )
+            self._keep_traces(graph, 0)
+        return graph
+
+    def _already_dumping(self, _original: object, *args: Any, **kwargs: Any) -> Any:
+        notify(f"the program's own enable_dump_debug_info is skipped; see {self.folder} instead")
+        return self.get_writer()
+
+
+def _in_dataflow_order(graph: Any) -> list[Any]:
+    """Arguments first, in their order, as in a graph that was traced here."""
+    arguments = [tensor.op for tensor in graph.inputs]
+    return list(dict.fromkeys([*arguments, *graph.get_operations()]))
+
+
+def _programs_stack() -> list[Any]:
+    """The stack as it would be without this package and the command that started the script."""
+    frames: list[Any] = []
+    for frame in tf_stack.extract_stack():
+        if (path := frame.filename) == script.__file__:
+            frames.clear()
+        elif not path.startswith(script.PACKAGE_FOLDER):
+            frames.append(frame)
+    return frames

@@ -1,1 +1,0 @@
-"""The meaning of a dump: graphs, steps, dataflow, layers and source lines."""

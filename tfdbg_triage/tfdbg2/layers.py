@@ -1,0 +1,86 @@
+"""An op's layer: its path from the op's name, and its class from its stack."""
+
+import re
+from functools import lru_cache
+
+from tfdbg_triage.tfdbg2.graphs import GraphOp
+from tfdbg_triage.tfdbg2.stacks import LAYER_CALL, LAYER_METHOD, METRIC, METRIC_METHODS, Stack
+
+_NOT_A_LAYER = re.compile(
+    r"(gradient_tape|gradients|replica|update|while|cond|map|scan|switch_case|indexed_case"
+    r"|(Stateful)?PartitionedCall)(_\d+)*"
+)
+# Scopes that TensorFlow's functions open under a name other than their own.
+_SCOPE_OF_FUNCTION = {
+    "batchnormalization": "batchnorm",
+    "sigmoidcrossentropywithlogits": "logisticloss",
+    "slicehelper": "stridedslice",
+    "computeweightedloss": "weightedloss",
+    "assignmovingaverage": "assignmovingavg",
+}
+_METRIC_PLUMBING = (*METRIC_METHODS, "update_state_fn", "result_fn", "decorated", "<lambda>")
+
+
+def layer_path(op: GraphOp, stack: Stack, outer_scope: str = "") -> str | None:
+    """The op's name scopes, less those that TensorFlow opened for its own ends."""
+    if op.name is None or op.graph is None:
+        return None
+    depth, helpers, built_in = _scopes_opened(stack)
+    parts = op.name.split("/")[:-1]
+    while len(parts) > depth:
+        named = op.graph.by_name.get("/".join(parts))
+        if (last := _plain(parts[-1])) in helpers:
+            helpers = [helper for helper in helpers if helper != last]
+        elif not (named and named.type != "Placeholder") and not (
+            built_in and not parts[-1].islower()
+        ):
+            break
+        parts.pop()
+    return "/".join(without_plumbing([*outer_scope.split("/"), *parts])) or None
+
+
+def _scopes_opened(stack: Stack) -> tuple[int, list[str], bool]:
+    """How many layers an op is in, which functions lie below them, and whether Keras made it."""
+    frames = stack.frames
+    traced_from = [n for n, f in enumerate(frames) if f.function == "func_graph_from_py_func"]
+    # Each layer that is called opens one scope, so that many are certainly not TensorFlow's.
+    depth = sum(bool(f.role & LAYER_CALL) for f in frames[traced_from[-1] if traced_from else 0 :])
+    helpers, built_in = [], False
+    for frame in reversed(frames):
+        if not frame.in_framework or frame.role & LAYER_CALL:
+            built_in = frame.in_framework
+            break
+        name = _plain(frame.function)
+        helpers.append(_SCOPE_OF_FUNCTION.get(name, name))
+    return depth, helpers, built_in
+
+
+def without_plumbing(scopes: list[str]) -> list[str]:
+    return [scope for scope in scopes if scope and not _NOT_A_LAYER.fullmatch(scope)]
+
+
+def layer_class(stack: Stack) -> str | None:
+    entries = [n for n, frame in enumerate(stack.frames) if frame.role & LAYER_CALL]
+    inside = stack.frames[entries[-1] + 1 :] if entries else stack.frames
+    methods = [frame for frame in inside if frame.role & LAYER_METHOD]
+    if not methods or not stack.complete:
+        return None
+    owner = methods[0 if entries else -1].owner
+    return owner.name if owner else None
+
+
+def metric_name(stack: Stack) -> str | None:
+    """The function or the user's class that computes the metric; none for a mere average."""
+    start = next((n for n, frame in enumerate(stack.frames) if frame.role & METRIC), None)
+    for frame in () if start is None else stack.frames[start:]:
+        if frame.owner and frame.owner.is_metric:
+            return frame.owner.name
+        defines_metrics = frame.package is None or frame.source.file.endswith("_metrics.py")
+        if defines_metrics and frame.function not in _METRIC_PLUMBING:
+            return None if frame.function.startswith("reduce_") else frame.function
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _plain(name: str) -> str:
+    return re.sub(r"(_v?\d+)+$|_", "", name.lower())

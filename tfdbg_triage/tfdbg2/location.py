@@ -1,0 +1,77 @@
+"""The run that a user asked for, among those under a location."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+from tfdbg_triage.dump.files import Location, find_file_sets
+from tfdbg_triage.dump.pool import Pool, open_pool
+from tfdbg_triage.dump.tensors import Mode
+from tfdbg_triage.model.diagnosis import RunInfo
+from tfdbg_triage.tfdbg2.jobs import choose_job, group_jobs
+from tfdbg_triage.tfdbg2.program import Program
+from tfdbg_triage.tfdbg2.recording import DumpRecording
+
+Progress = Callable[[int, int], None]
+"""Called with the bytes just read, and the size of the whole dump."""
+
+_WHOLE_TENSOR_EFFORT = 30
+
+
+class Dump:
+    """Its files as they were when it was opened."""
+
+    def __init__(
+        self,
+        logdir: Location,
+        run: str | int | None = None,
+        scheduler: str | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.location = os.fspath(logdir)
+        self.jobs = group_jobs(find_file_sets(logdir))
+        self.job = choose_job(self.jobs, run)
+        self.size = self.job.size
+        self.scheduler = scheduler
+        self._progress = progress
+
+    @cached_property
+    def programs(self) -> list[Program]:
+        job = self.job
+        return [Program(job.with_all_traces(files), name) for name, files in job.workers.items()]
+
+    def pool(self) -> AbstractContextManager[Pool]:
+        effort = sum(
+            program.traces_file.size
+            * (_WHOLE_TENSOR_EFFORT if program.mode is Mode.FULL_TENSOR else 1)
+            for program in self.programs
+        )
+        return open_pool(self.scheduler, effort)
+
+    def open(self, program: Program, pool: Pool, watch: Collection[int] = ()) -> DumpRecording:
+        if not program.is_packed:
+            return DumpRecording(program, pool, self._advance, watch)
+        from tfdbg_triage.tfdbg2.pack.recording import PackedRecording
+
+        return PackedRecording(program, pool, self._advance, watch)
+
+    def _advance(self, count: int) -> None:
+        if self._progress:
+            self._progress(count, self.size)
+
+    def describe(self, recordings: Sequence[DumpRecording]) -> RunInfo:
+        """As far as they have been read."""
+        readings = [recording.reading for recording in recordings]
+        longest = max(readings, key=lambda reading: reading.numbering.counts.total())
+        program = longest.program
+        return RunInfo(
+            self.job.name,
+            program.files.metadata.tensorflow_version or None,
+            program.mode.name if program.mode else None,
+            tuple(name for name in self.job.workers if name),
+            tuple(other.name for other in self.jobs if other is not self.job),
+            tuple(longest.numbering.counts.items()),
+            all(reading.read_to_end for reading in readings),
+            self.job is self.jobs[-1],
+        )

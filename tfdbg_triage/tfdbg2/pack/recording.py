@@ -1,0 +1,100 @@
+"""A packed dump as a source of steps. Its spans are listed in its index, and need no cutting."""
+
+from collections import Counter
+from collections.abc import Collection, Generator
+
+from tfdbg_triage.dump.executions import scan_executions
+from tfdbg_triage.dump.pool import Pool
+from tfdbg_triage.dump.scan import Rows, scan_range
+from tfdbg_triage.model.diagnosis import Gap
+from tfdbg_triage.model.recording import Tallies
+from tfdbg_triage.tfdbg2.pack.index import KeptSpan, read_index
+from tfdbg_triage.tfdbg2.program import Program
+from tfdbg_triage.tfdbg2.reader import Progress
+from tfdbg_triage.tfdbg2.reading import Reading
+from tfdbg_triage.tfdbg2.recording import DumpRecording
+from tfdbg_triage.tfdbg2.steps.cutting import eager_faults
+from tfdbg_triage.tfdbg2.steps.spans import Call, Span
+
+
+class _PackedReading(Reading):
+    def __init__(self, program: Program, watch: Collection[int]) -> None:
+        super().__init__(program, watch)
+        self.index = index = read_index(program.files)
+        self.doubts_links |= index.lost_ops
+        self.variable_ids.update(index.variable_ids)
+        # Reading may stop at any span, and the counts to report are those of the original.
+        self.read_to_end = index.read_to_end
+        self.numbering.counts = Counter({steps.phase: steps.count for steps in index.steps})
+
+    @property
+    def is_damaged(self) -> bool:
+        program, index = self.program, self.index
+        sizes = (program.executions_file.size, program.traces_file.size)
+        lost = self.flaws or program.files.missing or self.traces.has_unrecorded_ops
+        return bool(lost) or sizes != (index.execution_bytes, index.trace_bytes)
+
+    @property
+    def unsorted_dicts(self) -> Collection[int]:
+        return self.index.unsorted_dicts
+
+    def lost_something_by(self, span: Span) -> bool:
+        return self.is_damaged or self.index.spans[span.index].after_a_loss
+
+
+class PackedRecording(DumpRecording):
+    reading: _PackedReading
+
+    def __init__(
+        self, program: Program, pool: Pool, progress: Progress, watch: Collection[int] = ()
+    ) -> None:
+        super().__init__(program, pool, progress)
+        self.reading = _PackedReading(program, watch)
+
+    @property
+    def tallies(self) -> Tallies:
+        return Tallies(self.reading.index.harmless_steps, self.reading.index.skips)
+
+    def gaps(self) -> list[Gap]:
+        changed = [Gap("corrupt-record", reason="after-packing")] * self.reading.is_damaged
+        return [*self.reading.index.gaps, *changed]
+
+    def spans(self) -> Generator[tuple[Span, Rows], None, None]:
+        reading, file = self.reading, self.program.traces_file
+        traces = reading.traces
+        traces.scans = iter([scan_range(file, 0, file.size, traces.query, True)])
+        traces.more()
+        known = [t for t in reading.index.traced_tensors if 0 < t < len(traces.counts) - 1]
+        traces.counts[known] += 1
+        for kept in reading.index.spans:
+            span = self._restore(kept)
+            reading.numbering.date_as_watched(span)
+            reading.spans.append(span)
+            traces.bad.before(span.trace_start)
+            yield span, traces.bad.before(span.trace_stop)
+
+    def _restore(self, kept: KeptSpan) -> Span:
+        reading, file = self.reading, self.program.executions_file
+        span = Span(
+            *kept.executions, *kept.traces, kept.ended, len(reading.spans), kept.steps_before,
+            kept.when, kept.is_step, kept.fetched, kept.batches,
+            shares_call_with_next=kept.shares_call_with_next, cut_short=kept.cut_short,
+            lacks_executions=kept.lacks_executions,
+            incomplete=kept.incomplete or reading.is_damaged,
+        )  # fmt: skip
+        scan = scan_executions(file, span.start_offset, span.end_offset, self.program.mode or 0)
+        meanings, stops = reading.take_in(scan), iter(kept.call_stops)
+        span.calls = [
+            Call(meanings[code], offset, time, next(stops, span.trace_stop))
+            for code, offset, time in zip(scan.site_rows, scan.offsets, scan.times, strict=True)
+            if meanings[code].is_call
+        ]
+        span.faults = [fault for row in eager_faults(scan, meanings).values() for fault in row]
+        if kept.open_calls is not None:
+            span.open_calls = {
+                site.graph: offset
+                for offset in kept.open_calls
+                for site in reading.take_in(scan_executions(file, offset, offset + 1, 0))
+                if site.graph
+            }
+        return span

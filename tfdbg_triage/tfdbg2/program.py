@@ -1,0 +1,103 @@
+"""What one process built before it ran anything: its graphs and stacks, and where its files are."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from tfdbg_triage.dump.files import CAPTURE_SUFFIX, PACK_SUFFIX, TRACES_SUFFIX, FileSet
+from tfdbg_triage.dump.records import Flags, Flaw, read_events
+from tfdbg_triage.dump.tensors import VECTORS, Mode
+from tfdbg_triage.dump.traces import TensorIds
+from tfdbg_triage.errors import TriageError
+from tfdbg_triage.model.capture import Capture
+from tfdbg_triage.model.diagnosis import When
+from tfdbg_triage.model.ops import types_where
+from tfdbg_triage.tfdbg2.graphs import Graphs
+from tfdbg_triage.tfdbg2.markers import Markers
+from tfdbg_triage.tfdbg2.stacks import Stacks, frame_ids
+
+_WITH_OPAQUE_OUTPUTS = types_where(lambda meaning: meaning.opaque)
+
+
+class Program:
+    """Any number of readings share one. Arrays by tensor id end in an item for all later ids."""
+
+    def __init__(self, files: FileSet, worker: str | None = None) -> None:
+        self.files = files
+        self.worker = worker
+        self.traces_file, self.executions_file = files[TRACES_SUFFIX], files["execution"]
+        self.flaws: list[Flaw] = []
+        self.graphs = Graphs(files["graphs"], self.flaws)
+        self.stacks = Stacks(files, self.flaws)
+        self.markers = Markers(self.graphs)
+        self.is_packed = PACK_SUFFIX in files.files
+        self.capture, self.capture_error = _read_capture(files)
+
+    @property
+    def watched_step(self) -> When | None:
+        """For a dump that holds only the step in which a watched run failed."""
+        return self.capture.watched.when if self.capture and self.capture.watched else None
+
+    @cached_property
+    def mode(self) -> Mode | None:
+        for file in (self.executions_file, self.traces_file):
+            for _, event in read_events(file, [], 0, 1 << 16):
+                if (mode := event.execution.mode or event.trace.mode) in list(Mode):
+                    return Mode(mode)
+        return None
+
+    @cached_property
+    def ids(self) -> TensorIds:
+        return {} if self.mode in VECTORS else self.graphs.ids_by_name()
+
+    @cached_property
+    def executions_overwritten(self) -> bool:
+        """Whether the ring buffer dropped the first executions.
+
+        The first execution with an output registers a device, then its new frames, then itself.
+        """
+        began = self.graphs.first_device_time
+        for _, event in read_events(self.executions_file, [], 0, 1 << 20) if began else ():
+            if event.execution.output_ids:
+                own = frame_ids(event.execution.location)
+                return any(
+                    began and began < time < event.wall_time and frame_id not in own
+                    for time, frame_id in self.stacks.first_seen
+                )
+        return False
+
+    @cached_property
+    def lost_ops(self) -> bool:
+        """Whether a graph may lack ops from its middle, which shifts its arguments."""
+        return any(f.file == self.files["graphs"].name and f.kind == "corrupt" for f in self.flaws)
+
+    @cached_property
+    def in_pipeline(self) -> Flags:
+        """Map functions run ahead of training, so their traces belong to no span."""
+        graphs = (graph for graph in self.graphs.by_id.values() if graph.in_pipeline)
+        return self._flags(t for graph in graphs for op in graph.ops for t in op.tensor_ids)
+
+    @cached_property
+    def is_opaque(self) -> Flags:
+        graphs = (g for g in self.graphs.by_id.values() if g.types & _WITH_OPAQUE_OUTPUTS)
+        ops = (op for graph in graphs for op in graph.ops if op.meaning.opaque)
+        return self._flags(
+            t for op in ops for slot, t in enumerate(op.tensor_ids) if slot in op.meaning.opaque
+        )
+
+    def _flags(self, tensor_ids: Iterable[int]) -> Flags:
+        flags = np.zeros(self.graphs.tensor_count + 1, np.bool_)
+        flags[list(tensor_ids)] = True
+        return flags
+
+
+def _read_capture(files: FileSet) -> tuple[Capture | None, str | None]:
+    if CAPTURE_SUFFIX not in files.files:
+        return None, None
+    from tfdbg_triage.dump import sidecar
+
+    try:
+        return sidecar.read(files), None
+    except TriageError as error:
+        return None, str(error)

@@ -1,0 +1,1 @@
+"""From the records of a span to the dataflow of its step."""

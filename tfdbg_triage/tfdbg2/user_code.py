@@ -1,0 +1,71 @@
+"""Facts read from the user's embedded source. It is parsed, and never run."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_DEFINITION = re.compile(rb"(\s*)(class|def)\s+(\w+)(.*)")
+_TAKE_BATCHES = ("from_tensor_slices", "from_tensors", "fit", "evaluate", "predict")
+
+
+class Class(NamedTuple):
+    line: int
+    name: str
+    is_metric: bool
+
+
+class Outline(NamedTuple):
+    loops: list[tuple[int, int]]
+    """The first and last line of each `for` and `while`."""
+    unsorted_dicts: set[int]
+    """The sizes of its dicts that could be a batch, and whose keys are not in sorted order."""
+
+
+def outline(lines: Sequence[bytes]) -> Outline | None:
+    """`None` if there is no source to tell."""
+    if not lines:
+        return None
+    text = b"\n".join(lines).decode("utf-8-sig", errors="replace")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The user's bad escapes are not ours to report.
+            nodes = list(ast.walk(ast.parse(text)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    loops = (node for node in nodes if isinstance(node, ast.For | ast.While))
+    keys = ([ast.unparse(key) for key in found.keys if key] for found in _dicts_handed_on(nodes))
+    return Outline(
+        sorted((node.lineno, node.end_lineno or node.lineno) for node in loops),
+        {len(written) for written in keys if written != sorted(written)},
+    )
+
+
+def _dicts_handed_on(nodes: list[ast.AST]) -> Iterator[ast.Dict]:
+    """Those returned, yielded or given to a dataset or a model, alone or first in a tuple."""
+    assignments = (node for node in nodes if isinstance(node, ast.Assign))
+    named = {ast.unparse(target): node.value for node in assignments for target in node.targets}
+    for node in nodes:
+        takes = isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _TAKE_BATCHES
+        item = node.args[0] if isinstance(node, ast.Call) and takes and node.args else None
+        item = node.value if isinstance(node, ast.Return | ast.Yield) else item
+        item = item.elts[0] if isinstance(item, ast.Tuple) and item.elts else item
+        item = named.get(item.id) if isinstance(item, ast.Name) else item
+        if isinstance(item, ast.Dict):
+            yield item
+
+
+def class_above(lines: Sequence[bytes], line: int) -> Class | None:
+    """The class that holds a line of a method."""
+    indent = math.inf
+    for number in range(min(line, len(lines)), 0, -1):
+        match = _DEFINITION.match(lines[number - 1])
+        # A docstring's example is indented at least as far as the methods below it.
+        if match and len(match[1]) < indent:
+            if match[2] == b"class":
+                bases = match[4].partition(b":")[0]
+                return Class(number, match[3].decode(), b"metric" in bases.lower())
+            indent = len(match[1])
+    return None
