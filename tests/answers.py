@@ -71,13 +71,14 @@ def _accepted(expected, captured):
     accepted = {
         field: [expected[key]] for field, key in keys.items() if expected.get(key) is not None
     }
-    accepted["op"] = expected.get("op_types") or [None]
+    if expected.get("op_types") != "any":
+        accepted["op"] = expected.get("op_types") or [None]
     if "layer" in accepted and expected.get("inner_scope"):
         accepted["layer"].append(expected["inner_scope"])
     if expected.get("causes"):
         accepted["cause"] = expected["causes"]
     for field in [] if captured else expected.get("needs_capture", []):
         if field in accepted:
-            no_answer = [None, "unknown"] if field == "cause" else [None]
+            no_answer = {"cause": [None, "unknown"], "verdict": ["inconclusive"]}.get(field, [None])
             accepted[field] = accepted[field] + no_answer
     return accepted

@@ -14,7 +14,7 @@ from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_ba
 from werkzeug.serving import make_server
 
 import tfdbg_triage
-from tests.conftest import case_dump
+from tests.conftest import ROOT, case_dump
 from tests.dumpfiles import TRACES, edit_events, file_of
 from tfdbg_triage.dump import scan
 
@@ -77,6 +77,15 @@ def test_a_bucket_is_read_by_ranges_and_only_as_far_as_needed(bucket):
     assert furthest < file_of(local, TRACES).stat().st_size - 1
     with pytest.raises(tfdbg_triage.TriageError, match="does not exist"):
         tfdbg_triage.first_nan("s3://dumps/absent")
+
+
+def test_a_chained_url_is_read_with_its_capture(tmp_path):
+    local = ROOT / "sample_dumps" / "recommender"
+    archive = shutil.make_archive(tmp_path / "dump", "zip", local.parent, local.name)
+
+    found = tfdbg_triage.first_nan(f"zip://{local.name}::file://{archive}")
+
+    assert found.rows and found == tfdbg_triage.first_nan(local)
 
 
 def test_a_read_that_fails_midway_is_retried_or_named(bucket):

@@ -26,8 +26,8 @@ LEVELS = [
     {"api"},
     {"capturing"},
     {"watching"},
-    {"cli", "plugin"},
     {"__init__"},
+    {"cli", "plugin"},
     {"__main__"},
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

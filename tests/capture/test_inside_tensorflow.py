@@ -12,7 +12,15 @@ INSIDE = Path(__file__).with_name("inside")
 
 @pytest.mark.parametrize(
     ("name", "keras"),
-    [("keras_fits", 3), ("keras_fits", 2), ("custom_loops", 3), ("plain_dumps", 3)],
+    [
+        ("keras_fits", 3),
+        ("keras_fits", 2),
+        ("one_harm", 3),
+        ("one_harm", 2),
+        ("custom_loops", 3),
+        ("plain_dumps", 3),
+        ("op_table", 3),
+    ],
 )
 def test_inside_tensorflow(name, keras):
     environment = {**os.environ, "TF_USE_LEGACY_KERAS": str(int(keras == 2))}

@@ -49,9 +49,9 @@ class FileSet:
     def size(self) -> int:
         return sum(self[suffix].size for suffix in SUFFIXES)
 
-    @property
-    def fs(self) -> Any:
-        return storage.filesystem(self.prefix)
+    def open(self, suffix: str) -> Any:
+        url = next(iter(self.files.values())).url
+        return storage.open_file(f"{self.prefix}.{suffix}", url)
 
     @cached_property
     def opening(self) -> Any:
@@ -110,7 +110,7 @@ def find_file_sets(location: Location) -> list[FileSet]:
 
 def _group(files: list[File], root: str) -> list[FileSet]:
     by_prefix: dict[str, FileSet] = {}
-    inside = root.rpartition("://")[2].rstrip("/\\")
+    inside = root.split("://", 1)[-1].partition("::")[0].rstrip("/\\")
     for file in files:
         if match := _NAME.fullmatch(file.name):
             prefix = file.path.rpartition(".")[0]

@@ -63,7 +63,7 @@ def _write(path: Path, content: Any) -> None:
 def _read(file_set: FileSet, suffix: str, kind: type[_Content]) -> _Content | None:
     path = f"{file_set.prefix}.{suffix}"
     try:
-        with file_set.fs.open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        with file_set.open(suffix) as file, np.lib.npyio.NpzFile(file) as arrays:
             assert arrays.zip is not None
             if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES[suffix]:
                 raise LimitError(f"{path} unpacks to more than {MAX_BYTES[suffix] >> 30} GiB.")

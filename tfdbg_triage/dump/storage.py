@@ -22,10 +22,18 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
-def filesystem(location: str) -> Any:
+def _resolve(url: str) -> Any:
+    """The file system, and the path in it."""
     import fsspec
 
-    return fsspec.core.url_to_fs(location)[0]
+    return fsspec.core.url_to_fs(url)
+
+
+@contextmanager
+def open_file(path: str, url: str | None) -> Iterator[Any]:
+    fs = url and _resolve(url)[0]  # Held, since an archive closes when it is collected.
+    with fs.open(path, "rb") if fs else open(path, "rb") as stream:
+        yield stream
 
 
 @contextmanager
@@ -45,6 +53,8 @@ class File:
 
     path: str
     size: int
+    url: str | None = None
+    """The one that it was listed under. In a chain, such as `zip://a::s3://b`, no path says all."""
 
     @property
     def name(self) -> str:
@@ -52,10 +62,9 @@ class File:
 
     def read_into(self, offset: int, buffer: Bytes) -> None:
         with reading(self.path):
-            if is_url(self.path):
-                data = filesystem(self.path).cat_file(
-                    self.path, start=offset, end=offset + len(buffer)
-                )
+            if self.url:
+                fs, _ = _resolve(self.url)
+                data = fs.cat_file(self.path, start=offset, end=offset + len(buffer))
                 count = len(data)
                 buffer[:count] = np.frombuffer(data, np.uint8)
             else:
@@ -70,12 +79,12 @@ def list_files(location: str, name_prefix: str) -> list[File] | None:
     """The files at or under `location` whose names start so; `None` if nothing is there."""
     with reading(location):
         if is_url(location):
-            fs = filesystem(location)
+            fs, root = _resolve(location)
             fs.invalidate_cache()
-            found = fs.find(location, detail=True)
-            if not found and not fs.exists(location):
+            found = fs.find(root, detail=True)
+            if not found and not fs.exists(root):
                 return None
-            files = [File(fs.unstrip_protocol(path), info["size"]) for path, info in found.items()]
+            files = [File(fs.unstrip_protocol(p), it["size"], location) for p, it in found.items()]
             return [file for file in files if file.name.startswith(name_prefix)]
         if not os.path.exists(location):
             return None

@@ -161,7 +161,8 @@ _ROWS: dict[str, Meaning] = {
     _each("Scatter ResourceScatter", "Update Add Sub Mul Div Min Max")
     + " "
     + _each("ScatterNd ResourceScatterNd", "Update Add Sub Min Max")
-    + " StridedSliceAssign ResourceStridedSliceAssign CountUpTo ResourceCountUpTo": _WRITE,
+    + " StridedSliceAssign ResourceStridedSliceAssign CountUpTo ResourceCountUpTo "
+    "AssignVariableXlaConcatND SdcaShrinkL1": _WRITE,
     _each("Apply SparseApply ResourceApply ResourceSparseApply", _OPTIMIZERS)
     + " "
     + _each("Apply ResourceApply", "Adam AdaMax AddSign PowerSign GradientDescent")
@@ -244,15 +245,16 @@ _ROWS: dict[str, Meaning] = {
     "Acosh": _BOUNDED.but("bounded", domain=(1, math.inf)),
     "Ndtri": _BOUNDED.but("bounded", domain=(0, 1)),
     "Lgamma Digamma": _UNARY.but("special", partial=True),
-    "Polygamma Igamma Igammac Betainc Zeta": _PARTIAL,
+    "Polygamma Igamma Igammac Betainc Zeta": _PARTIAL.but("special", floats=ALL),
     "Softmax": _FLATTENS.but("softmax", float_result="always", squashes=True),
     "LogSoftmax": _UNARY.but("softmax", float_result="always", keeps_mask=True),
     "SoftmaxCrossEntropyWithLogits": _BINARY.but("cross-entropy"),
     "SparseSoftmaxCrossEntropyWithLogits": Meaning("label-loss", FIRST),
     "CTCLoss CTCLossV2": _PARTIAL.but("label-loss"),
-    "Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve MatrixSolveLs LogMatrixDeterminant "
-    "MatrixSquareRoot MatrixLogarithm Lu SelfAdjointEigV2 Svd Qr TridiagonalSolve": _PARTIAL.but(
-        "factorize"
+    "Cholesky MatrixInverse LogMatrixDeterminant MatrixSquareRoot MatrixLogarithm Lu "
+    "SelfAdjointEigV2 Svd Qr": _PARTIAL.but("factorize"),
+    "MatrixSolve MatrixTriangularSolve MatrixSolveLs TridiagonalSolve": _PARTIAL.but(
+        "factorize", floats=slice(2)
     ),
     "FusedBatchNorm FusedBatchNormV2 FusedBatchNormGrad FusedBatchNormGradV2 "
     "FusedBatchNormGradV3": _BATCH_NORM,

@@ -1,0 +1,207 @@
+"""Each rule is the one chosen for a step that shows its fault, and has words for it."""
+
+import pytest
+
+from tests.judgement.by_hand import INF, NAN, Program
+from tfdbg_triage.analysis.causes import BY_NAME
+from tfdbg_triage.model.capture import Capture, Experiment, Raised, Watched
+from tfdbg_triage.model.diagnosis import RunUpPoint, When
+
+EXAMPLES = {}
+
+
+def shows(op_type, words, first_step=0):
+    """The function builds a step for the rule of its name, whose origin is an `op_type`."""
+
+    def register(build):
+        EXAMPLES[build.__name__.replace("_", "-")] = build, op_type, words, first_step
+
+    return register
+
+
+def straight_to_the_loss(rule, op_type, operands, gives, words, **options):
+    def build(p):
+        p.loss(p.op(op_type, *map(p.batch, operands), gives=gives, **options))
+
+    EXAMPLES[rule] = build, op_type, words, 0
+
+
+straight_to_the_loss("zero-divisor", "RealDiv", [[1, 1], [0, 2]], [INF, 1], "divide_no_nan")
+straight_to_the_loss("log-of-zero", "Log", [[0, 1]], [-INF, 0], "log(0)")
+straight_to_the_loss("log1p-of-minus-one", "Log1p", [[-1, 1]], [-INF, 1], "reached -1")
+straight_to_the_loss("negative-operand", "Sqrt", [[-1, 4]], [NAN, 2], "no real result")
+straight_to_the_loss("zero-to-negative-power", "Pow", [[0, 2], -1], [INF, 1], "negative power")
+straight_to_the_loss("outside-domain", "Acos", [[2, 0]], [NAN, 1], "-1 + 1e-6, 1 - 1e-6")
+straight_to_the_loss("singular-matrix", "Cholesky", [[1, 1]], [1, NAN], "jitter")
+straight_to_the_loss("nothing-to-reduce", "Mean", [[]], NAN, "no values at all")
+straight_to_the_loss("narrowing-cast", "Cast", [[7e4, 1]], [INF, 1], "65504", dtype="float16")
+straight_to_the_loss("exponential", "Exp", [[99, 1]], [INF, 2], "about 88")
+straight_to_the_loss("overflow", "Square", [[1e30, 1]], [INF, 1], "too large for float32")
+straight_to_the_loss("unknown", "SomeonesCustomOp", [[1, 1]], [NAN, 1], "No rule explains")
+straight_to_the_loss(
+    "unusable-label", "SparseSoftmaxCrossEntropyWithLogits", [[1, 1], None], [NAN, 1], "label"
+)
+
+
+@shows("IteratorGetNext", "labels already hold NaN")
+def bad_labels(p):
+    p.loss(p.op("Sub", p.batch([1, 1]), p.batch([NAN, 1], "label"), gives=[NAN, 0]))
+
+
+@shows("IteratorGetNext", "batch already holds NaN")
+def bad_batch(p):
+    p.loss(p.op("Sub", p.batch([NAN, 1]), p.batch([1, 1], "label"), gives=[NAN, 0]))
+
+
+def _uses_bad_weights(p):
+    p.loss(p.op("MatMul", p.batch([1, 1]), p.read("kernel", [NAN, 1]), gives=[NAN, 1]))
+
+
+@shows("ReadVariableOp", "no op of this run computed it")
+def bad_weights(p):
+    _uses_bad_weights(p)
+
+
+@shows("ReadVariableOp", "outside the training steps", first_step=137)
+def spoiled_between_steps(p):
+    p.capture = Capture(0, 1, Experiment("any-batch"), watched=Watched(p.now.when, "loss", True))
+    _uses_bad_weights(p)
+
+
+def _masked(p, gives):
+    return p.op("SelectV2", p.batch(None), p.batch([1, 2]), p.constant(-INF), gives=gives)
+
+
+@shows("Softmax", "Every position of some row is masked")
+def row_all_masked(p):
+    p.loss(p.op("Softmax", _masked(p, [-INF, -INF]), gives=[NAN, NAN]))
+
+
+@shows("Mul", "put there on purpose")
+def mask_in_arithmetic(p):
+    p.loss(p.op("Mul", _masked(p, [-INF, 2]), p.batch([0, 1]), gives=[NAN, 2]))
+
+
+def _product_overflows(p):
+    p.loss(p.op("MatMul", p.batch([1, 1]), p.read("kernel", [3e38, 3e38]), gives=[INF, INF]))
+
+
+@shows("MatMul", "most likely diverged", first_step=9)
+def likely_divergence(p):
+    _product_overflows(p)
+
+
+@shows("MatMul", "Training diverged", first_step=9)
+def measured_divergence(p):
+    history = tuple(RunUpPoint(step, 1e5 ** (5 + step)) for step in range(-5, 1))
+    p.capture = Capture(0, 1, Experiment("any-batch"), history=history)
+    _product_overflows(p)
+
+
+@shows("MatMul", "show no divergence", first_step=9)
+def overflow_on_rows(p):
+    p.capture = Capture(0, 1, Experiment("confirmed", rows=(1,)))
+    _product_overflows(p)
+
+
+@shows("SqrtGrad", "but its slope is not")
+def slope_at_zero(p):
+    root = p.op("Sqrt", p.batch([0, 4]), gives=[0, 2])
+    p.loss(root)
+    p.write("kernel", p.gradient("SqrtGrad", root, p.constant([1, 1]), of=root, gives=[INF, 1]))
+
+
+@shows("Reciprocal", "edge of its domain")
+def slope_at_an_edge(p):
+    angle = p.op("Acos", cosine := p.batch([1, 0]), gives=[0, 1])
+    p.loss(angle)
+    sine = p.gradient("Sqrt", cosine, of=angle, gives=[0, 1])
+    p.write("kernel", p.gradient("Reciprocal", sine, of=angle, gives=[INF, 1]))
+
+
+@shows("Reciprocal", "tf.where keeps this Log out of the loss")
+def gradient_past_a_where(p):
+    log = p.op("Log", x := p.batch([0, 2]), gives=[-INF, 1])
+    p.loss(chosen := p.op("SelectV2", p.batch(None), log, p.constant(0), gives=[0, 1]))
+    masked = p.gradient("SelectV2", p.constant([1, 1]), of=chosen, gives=[0, 1])
+    slope = p.gradient("Reciprocal", x, of=log, gives=[INF, 1])
+    p.write("kernel", p.gradient("Mul", masked, slope, of=log, gives=[NAN, 1]))
+
+
+def _divides_by(p, divisor):
+    p.loss(p.op("RealDiv", p.constant([0, 1]), divisor, gives=[NAN, 1]))
+
+
+@shows("RealDiv", "every position is masked")
+def masked_average(p):
+    mask = p.op("Cast", p.op("NotEqual", p.batch(None)), gives=[0, 0, 1, 1])
+    _divides_by(p, p.op("Sum", mask, gives=[0, 2]))
+
+
+@shows("RealDiv", "Move the Dropout")
+def dropped_probabilities(p):
+    kept = p.op("GreaterEqual", p.op("RandomUniform", gives=[0.1, 0.9]), p.constant(0.5))
+    dropped = p.op("SelectV2", kept, p.batch([1, 1]), p.constant(0), gives=[0, 1])
+    _divides_by(p, p.op("Sum", dropped, gives=[0, 1]))
+
+
+@shows("RealDiv", "epsilon")
+def lost_epsilon(p):
+    total = p.op("Sum", p.batch([0, 1]), gives=[0, 1])
+    _divides_by(p, p.op("AddV2", total, p.constant(0), gives=[0, 1]))
+
+
+@shows("ResourceApplyAdam", "one of its settings")
+def zero_setting(p):
+    p.loss(p.read("kernel", [1, 1]))
+    gradient = p.gradient("MatMul", p.batch([1, 1]), gives=[0, 1])
+    p.write("kernel", p.constant(0), gradient, by="ResourceApplyAdam", pass_="update")
+    p.begin()
+    p.loss(p.read("kernel", [NAN, 1]))
+
+
+@shows("Log", "number of classes")
+def label_off_the_end(p):
+    picked = p.op("Sum", p.op("OneHot", p.batch(None, "label"), gives=[0, 0, 0, 1]), gives=[0, 1])
+    p.loss(p.op("Log", picked, gives=[-INF, 0]))
+
+
+@shows("Log", "from_logits=True")
+def log_of_saturated(p):
+    p.loss(p.op("Log", p.op("Softmax", p.batch([-999, 1]), gives=[0, 1]), gives=[-INF, 0]))
+
+
+@shows("MatMul", "lowering the loss scale did not")
+def unscalable_gradient(p):
+    for step in range(20):
+        if step:
+            p.begin()
+        p.loss(x := p.batch([1, 1], dtype="float16"))
+        p.now.scaled_gradients.append(p.gradient("MatMul", x, gives=[INF, 1], dtype="float16"))
+
+
+@shows("SparseSoftmaxCrossEntropyWithLogits", "outside 0 to 9")
+def label_out_of_range(p):
+    raised = Raised(When("train", 0), "Received a label value of 10", valid_labels=10)
+    p.capture = Capture(0, 1, Experiment("not-run", "raised"), raised=raised, xla_turned_off=True)
+
+
+@pytest.mark.parametrize("rule", BY_NAME)
+def test_the_rule_is_chosen_and_worded(rule):
+    build, op_type, words, first_step = EXAMPLES[rule]
+    program = Program(first_step=first_step)
+    build(program)
+
+    found = program.diagnose()
+
+    assert (found.verdict, found.cause.grounds.rule) == ("harmful", rule)
+    assert (found.origin.op_type, found.when.step) == (op_type, first_step)
+    assert words in f"{found.cause.explanation} {found.cause.fix}"
+    assert "{" not in str(found)
+
+
+def test_only_the_divisors_input_is_blamed():
+    p = Program()
+    p.loss(p.op("RealDiv", p.batch([0, 1]), p.batch([0, 2]), gives=[NAN, 1]))
+
+    assert [suspect.index for suspect in p.diagnose().inputs] == [1]
