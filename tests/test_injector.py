@@ -8,7 +8,7 @@ from tests.injector.program import write_program
 from tests.recording import record
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 5097])
 def test_diagnosis_of_a_random_program_matches_what_was_planted(seed):
     script, expected = write_program(seed)
 

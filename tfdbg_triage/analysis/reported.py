@@ -25,18 +25,13 @@ def from_recorder(capture: Capture, common: Facts) -> Facts:
     when = watched.when if watched else raised.when if raised else None
     saw_harm = watched is not None and watched.symptom != "error"
     inputs, inputs_basis = find_inputs(None, capture)
-    guilty = rows.from_capture(capture, None, inputs)
     facts = replace(
-        common,
+        rows.from_capture(capture, None, inputs).added_to(common),
         verdict="harmful" if saw_harm else "inconclusive",
         when=when,
         in_a_step=watched is not None,
         inputs=inputs,
         inputs_basis=inputs_basis,
-        rows=guilty.rows,
-        row_values=guilty.values,
-        rows_basis=guilty.basis,
-        rows_obstacle=guilty.obstacle,
         run_up=run_up(capture, when),
         next_action="rerun" if capture.can_rerun else None,
     )

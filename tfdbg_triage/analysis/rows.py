@@ -1,7 +1,7 @@
 """The guilty rows of the batch: from a capture's experiment, or else from the tensors' values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from tfdbg_triage.analysis.blame import Blame
 from tfdbg_triage.model import values
 from tfdbg_triage.model.capture import Capture, Feature
-from tfdbg_triage.model.diagnosis import Input, Obstacle, RowsBasis, RowValue
+from tfdbg_triage.model.diagnosis import Facts, Input, Obstacle, RowsBasis, RowValue
 from tfdbg_triage.model.step import Tensor
 
 
@@ -19,6 +19,15 @@ class Rows:
     rows: tuple[int, ...] | None = None
     values: tuple[RowValue, ...] = ()
     obstacle: Obstacle | None = None
+
+    def added_to(self, facts: Facts) -> Facts:
+        return replace(
+            facts,
+            rows=self.rows,
+            row_values=self.values,
+            rows_basis=self.basis,
+            rows_obstacle=self.obstacle,
+        )
 
 
 def from_capture(capture: Capture, blame: Blame | None, inputs: Sequence[Input]) -> Rows:

@@ -97,7 +97,7 @@ def _of_finding(blame: Blame, search: Search, searches: Sequence[Search], common
     elif finding.is_blind:
         told = "origin-missing"
     return replace(
-        common,
+        guilty.added_to(common),
         verdict="harmful" if any(each.findings for each in searches) else common.verdict,
         finding="first-value" if literal else told,
         fault="NaN" if origin.bad & HAS_NAN else "Inf" if origin.bad & HAS_INF else "NaN or Inf",
@@ -107,10 +107,6 @@ def _of_finding(blame: Blame, search: Search, searches: Sequence[Search], common
         cause=blame.cause,
         inputs=inputs,
         inputs_basis=inputs_basis,
-        rows=guilty.rows,
-        row_values=guilty.values,
-        rows_basis=guilty.basis,
-        rows_obstacle=guilty.obstacle,
         run_up=run_up(capture, when),
         damage=DamageList(finding, when).all(),
         spread=() if finding.is_blind else describe_path(finding.path, finding.lineages),

@@ -102,18 +102,27 @@ def _unstacked(graph: Graph, user: GraphOp, queues: TraceQueues) -> list[float] 
     return None
 
 
-def _above_zero(graph: Graph, user: GraphOp, position: int, queues: TraceQueues) -> Counts | None:
-    """The counts of `cast(x > 0)`, which shows what the comparison's own result does not."""
-    if user.type != "Greater" or position or len(user.inputs) != 2:
+def _above_zero(graph: Graph, user: GraphOp, position: int, queues: TraceQueues) -> float | None:
+    """The share of `x > 0` that is true. Booleans have no counts, but what is made of them has."""
+    bound = _counts_of(graph, user.inputs[-1], queues) if user.type == "Greater" else None
+    if position or not (bound and bound[SIZE] == bound[ZERO] == 1):
         return None
-    bound = _counts_of(graph, user.inputs[1], queues)
-    casts = (op for op, _ in _uses(graph, f"{user.name}:0") if op.meaning.kind == "cast")
-    cast = next(filter(None, (_counts_of(graph, f"{op.name}:0", queues) for op in casts)), None)
-    return cast if bound and bound[SIZE] == bound[ZERO] == 1 else None
+    for op, place in _uses(graph, f"{user.name}:0"):
+        made = _counts_of(graph, f"{op.name}:0", queues)
+        if place or not made or made[SIZE] <= 0 or made[ZERO] < 0:
+            continue
+        if op.meaning.kind == "cast":
+            return made[POSITIVE] / made[SIZE]
+        chosen = [_counts_of(graph, name, queues) for name in op.inputs[1:]]
+        if op.meaning.kind == "select" and len(chosen) == 2 and chosen[0] and chosen[1]:
+            for kind in _CLASSES:
+                if chosen[1][kind] == chosen[1][SIZE] and not chosen[0][kind]:
+                    return 1 - made[kind] / made[SIZE]
+    return None
 
 
-def _has_so_many_above_zero(counts: Counts | None, mask: Counts) -> bool:
-    return counts is None or counts[POSITIVE] + counts[POS_INF] == mask[POSITIVE]
+def _has_so_many_above_zero(counts: Counts | None, share: float) -> bool:
+    return counts is None or counts[POSITIVE] + counts[POS_INF] == round(share * counts[SIZE])
 
 
 def _explains_zeros(counts: Counts | None, factor: Counts, product: Counts) -> bool:
