@@ -11,6 +11,7 @@ from tfdbg_triage.tfdbg2.graphs import Graph, GraphOp, Graphs
 # When a marker of a call or of a step repeats, there has been another. The rest only give order.
 ORDER, CALL, STEP = 1, 2, 3
 _FETCHING = types_where(lambda meaning: meaning.kind in ("fetch", "fetch-optional", "unwrap"))
+_PLAIN_FETCHES = types_where(lambda meaning: meaning.kind == "fetch")
 
 
 class Markers:
@@ -37,6 +38,16 @@ class Markers:
             called = graph.top is graph and graph.kind == "function"
             ids = self.opening[graph] = _opening(graph)
             self.kinds[ids] = STEP if graph in stepping else CALL if called else ORDER
+        self.unrolled = [
+            (self.opening[body.outer], ids)
+            for body, ids in self.opening.items()
+            if body.kind == "body" and body.outer in self.opening and _fetches(body, body.outer)
+        ]
+        """The openings of a graph that makes one step itself, and of its loop for the rest."""
+
+
+def _fetches(*graphs: Graph) -> bool:
+    return all(not graph.types.isdisjoint(_PLAIN_FETCHES) for graph in graphs)
 
 
 def _opening(graph: Graph) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Sequence
 from tfdbg_triage.model.step import Role, Tensor
 from tfdbg_triage.tfdbg2.graphs import Graph, GraphOp
 from tfdbg_triage.tfdbg2.rebuild.dicts import Binding, Bindings, untangle_dicts
-from tfdbg_triage.tfdbg2.rebuild.fitting import compatible
+from tfdbg_triage.tfdbg2.rebuild.fitting import compatible, expects_bad_values
 from tfdbg_triage.tfdbg2.rebuild.queues import TraceQueues
 
 
@@ -61,10 +61,14 @@ def for_nested(
         bindings = by_position(graph.arguments, batch)
     else:
         recent = [value for value in earlier[-1:] if value not in unused]
+        # The caller's own arguments may have been mixed up, where only this function reads them.
+        swapped = list({other: None for v in handed for other in v.op.alternatives if other.bad})
         bindings = {}
         for op in graph.placeholders:
             if op in graph.arguments or not _is_resource(graph, op):
                 likely = compatible(graph, op, [*unused, *recent], queues)
+                if expects_bad_values(graph, op, queues) and not any(v.suspect for v in likely):
+                    likely += compatible(graph, op, swapped, queues)
                 named = [value for value in likely if value.op.name == op.name]
                 fallback = likely or compatible(graph, op, earlier[-256:], queues)[-8:]
                 bindings[op] = Binding(named or fallback)

@@ -42,7 +42,9 @@ def untangle_dicts(
         for value in (value for value in free if value.bad):
             takers = [op for op in group if value in options[op]]
             showing = [op for op in takers if expects_bad_values(graph, op, queues)]
-            for op in takers if showing else ():
+            # If there are more bad values than ops to show them, the rest go somewhere unseen.
+            rivals = {other for op in showing for other in options[op] if other.bad}
+            for op in takers if len(showing) >= max(len(rivals), 1) else ():
                 if op not in showing and len(options[op]) > 1:
                     options[op].remove(value)
         _eliminate(options)

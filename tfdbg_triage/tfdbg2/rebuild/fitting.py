@@ -191,6 +191,8 @@ def _could_give(
         return (
             result[NAN] == undefined and given[ZERO] == result[ZERO if kind == "sqrt" else POS_INF]
         )
+    if meaning.elementwise and meaning.keeps_nan and result[NAN] < given[NAN] * times:
+        return False
     not_finite = result[NAN] + result[POS_INF] + result[NEG_INF]
     if kind == "divide" and position == 1:
         return user.type != "RealDiv" or not_finite >= given[ZERO] * times

@@ -59,7 +59,8 @@ class Splitter:
         ):
             reading.unfinished_call = span.lacks_executions = span.cut_short = True
         one_step = self._program.watched_step is not None
-        starts = [] if one_step else _repeats(marks["tensor"], graphs if unrecorded else None)
+        ids, unrolled = marks["tensor"], self._program.markers.unrolled
+        starts = [] if one_step else _repeats(ids, graphs if unrecorded else None, unrolled)
         pieces = self._pieces(span, marks[starts]) if starts else [span]
         for piece, start, stop in zip(pieces, [0, *starts], [*starts, None], strict=True):
             if unrecorded or starts:
@@ -129,17 +130,24 @@ def first_record_after(file: File, start: int, stop: int, time: float) -> int:
     return next((offset for offset, event in events if event.wall_time > time), stop)
 
 
-def _repeats(ids: np.ndarray[tuple[int], np.dtype[np.int32]], graphs: Graphs | None) -> list[int]:
+def _repeats(
+    ids: np.ndarray[tuple[int], np.dtype[np.int32]],
+    graphs: Graphs | None,
+    unrolled: list[tuple[list[int], list[int]]],
+) -> list[int]:
     """The positions at which the marked graphs begin to run again.
 
     Given `graphs`, a change from one of Keras's step functions to another counts too.
     """
-    if graphs is None and len(ids) < 64 and len(set(ids.tolist())) == len(ids):
+    if graphs is None and not unrolled and len(ids) < 64 and len(set(ids.tolist())) == len(ids):
         return []
     order = np.argsort(ids, kind="stable")
     previous = np.full(len(ids), -1)
     repeats = ids[order[1:]] == ids[order[:-1]]
     previous[order[1:][repeats]] = order[:-1][repeats]
+    for first_step, loop in unrolled:
+        entries = np.flatnonzero(np.isin(ids[:-1], first_step) & np.isin(ids[1:], loop))
+        previous[entries + 1] = entries
     if graphs is not None:
         unique, inverse = np.unique(ids, return_inverse=True)
         tops = [(graph := graphs.of_tensor(tensor)) and graph.top for tensor in unique.tolist()]
