@@ -14,7 +14,7 @@ from tfdbg_triage.model.ops import MEANINGS
 PACKAGE = ROOT / "tfdbg_triage"
 # A part may import itself, and those on earlier lines.
 LEVELS = [
-    {"errors", "limits"},
+    {"errors", "garbage", "limits"},
     {"model"},
     {"dump", "analysis"},
     {"sharing"},

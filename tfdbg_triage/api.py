@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from tfdbg_triage.analysis.search import Search
 from tfdbg_triage.analysis.verdict import judge
 from tfdbg_triage.diagnosis import Diagnosis
-from tfdbg_triage.dump.files import CAPTURE_SUFFIX, Location
+from tfdbg_triage.dump.files import Location
 from tfdbg_triage.errors import NoDumpError
 from tfdbg_triage.explore.examination import Examination
-from tfdbg_triage.model.diagnosis import Overview
+from tfdbg_triage.garbage import collecting_rarely
 from tfdbg_triage.tfdbg2.location import Dump
-from tfdbg_triage.views.wording.gaps import worded_gap
 
 if TYPE_CHECKING:
     from tfdbg_triage.notebook import Run
@@ -66,6 +65,7 @@ def pack(
     return write_packed(examine(Dump(logdir, run)), Path(output), keep_values)
 
 
+@collecting_rarely()
 def examine(dump: Dump, literal: bool = False, ended: bool = True) -> Examination:
     """`ended` is false for a program that is known to be still running."""
     with dump.pool() as pool:
@@ -83,26 +83,6 @@ def open_run(dump: Dump, known: Examination | None = None) -> "Run":
     from tfdbg_triage.notebook import Run
 
     return Run(dump, (lambda: known) if known else partial(examine, dump))
-
-
-def overview(dump: Dump) -> Overview:
-    with dump.pool() as pool:
-        recordings = [dump.open(program, pool) for program in dump.programs]
-        for recording in recordings:
-            deque(recording.spans(), maxlen=0)
-    first = recordings[0]
-    epochs = [span.when.epoch for span in first.reading.spans if span.when.epoch is not None]
-    return Overview(
-        dump.describe(recordings),
-        tuple(job.name for job in dump.jobs),
-        dump.size,
-        max(epochs) + 1 if epochs else None,
-        sum(recording.reading.execution_count for recording in recordings),
-        sum(recording.reading.traces.total for recording in recordings),
-        first.program.is_packed,
-        CAPTURE_SUFFIX in first.program.files.files,
-        tuple(worded_gap(gap) for recording in recordings for gap in recording.coverage().gaps),
-    )
 
 
 def follow(open_dump: Callable[[], Dump], literal: bool, idle_seconds: float) -> Examination:

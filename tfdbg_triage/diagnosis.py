@@ -8,7 +8,7 @@ from tfdbg_triage.errors import UsageError
 from tfdbg_triage.model.codec import from_plain, to_plain
 from tfdbg_triage.model.diagnosis import SCHEMA_VERSION, Facts
 from tfdbg_triage.views import terminal
-from tfdbg_triage.views.wording import worded
+from tfdbg_triage.views.wording.facts import worded
 
 
 @dataclass(frozen=True, kw_only=True)

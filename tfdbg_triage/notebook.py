@@ -20,6 +20,7 @@ from tfdbg_triage.explore.listing import Lister, Row, Selection
 from tfdbg_triage.explore.report import LossCurve, Report
 from tfdbg_triage.explore.step_table import tabulate
 from tfdbg_triage.explore.survey import survey
+from tfdbg_triage.garbage import collecting_rarely
 from tfdbg_triage.limits import MAX_FRAME_ROWS
 from tfdbg_triage.model.diagnosis import Phase
 from tfdbg_triage.model.step import Step
@@ -197,6 +198,7 @@ class Run:
                         return
 
     @cached_property
+    @collecting_rarely()
     def _report(self) -> Report:
         """Less its table, which only the page needs."""
         found, dump = self._examination, self._dump

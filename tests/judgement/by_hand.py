@@ -1,4 +1,4 @@
-"""Steps written out op by op, so that the judgement can be tested with no dump and no TensorFlow."""
+"""Steps written out op by op, to test the judgement with no dump and no TensorFlow."""
 
 import numpy as np
 

@@ -1,7 +1,7 @@
 """The rules that name a cause. The first that fits wins; to teach a new one, add a row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tfdbg_triage.analysis.conditions import Conditions
 from tfdbg_triage.analysis.lineage import has_a_zero_setting
@@ -23,8 +23,7 @@ _REPAIR_WEIGHTS = (
 _WEIGHTS_WERE_BAD = "The data is not to blame: the weights were bad before they met it."
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """Its sentences are templates, which `views.wording` fills in from a cause's `Grounds`."""
 
     name: str

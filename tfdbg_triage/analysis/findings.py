@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tfdbg_triage.analysis.harm import Harm
 from tfdbg_triage.analysis.lineage import Lineages
@@ -43,8 +44,7 @@ class Finding:
         return [*self.lineages.path(harm.tensor), *harm.decided]
 
 
-@dataclass(frozen=True)
-class Bystander:
+class Bystander(NamedTuple):
     """A source of values that did no harm."""
 
     finding: Finding

@@ -6,8 +6,7 @@ One that a loss scaler discards does harm only if that keeps happening: see `los
 """
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tfdbg_triage.analysis.decisions import decided_by_bad_values
 from tfdbg_triage.analysis.lineage import Lineages
@@ -16,8 +15,7 @@ from tfdbg_triage.model.health import HAS_NAN
 from tfdbg_triage.model.step import Op, Role, Step, Tensor
 
 
-@dataclass(frozen=True, slots=True)
-class Harm:
+class Harm(NamedTuple):
     kind: Literal["loss", "variable", "output", "updates"]
     tensor: Tensor
     """The last that is not finite."""
@@ -30,8 +28,7 @@ class Harm:
         return self.decided[-1] if self.decided else self.tensor
 
 
-@dataclass(frozen=True, slots=True)
-class Effects:
+class Effects(NamedTuple):
     """What the bad values of one step came to."""
 
     harms: list[Harm]

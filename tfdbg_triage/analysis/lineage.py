@@ -1,7 +1,6 @@
 """For every value that is not finite: which earlier one it came from, or that it began here."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from tfdbg_triage.analysis import masks
 from tfdbg_triage.analysis.origins import Birth, History, Lineage, Origin
@@ -191,7 +190,7 @@ class Lineages:
         if self._reads_a_spoiled_metric(read):
             return None
         if (link := writer.step.links.get(state)) and link.tensor in self.of:
-            return replace(self._inherit(writer, state, [link.tensor], True), bad=tensor.bad)
+            return self._inherit(writer, state, [link.tensor], True)._replace(bad=tensor.bad)
         lost = any(map(unknowns.is_lost, unknowns.leaves(unknowns.float_operands(writer))))
         if state.counts is not None or lost:
             return _born(Birth.UNSEEN, state, bad=tensor.bad)
@@ -258,7 +257,7 @@ class Lineages:
             if self.of[used].computed:
                 self.of[used] = turned = _born(Birth.TURNED, used, bad=self.of[used].bad)
                 for later in path[position:]:
-                    self.of[later] = replace(self.of[later], origin=turned.origin)
+                    self.of[later] = self.of[later]._replace(origin=turned.origin)
                 return self.of[tensor]
         return None
 

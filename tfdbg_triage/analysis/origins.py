@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from tfdbg_triage.model.step import Definition, Op, Tensor
 
@@ -52,8 +53,7 @@ class Origin:
         return self.birth is Birth.PLANTED, left_over, self.tensor.op.order
 
 
-@dataclass(frozen=True, slots=True)
-class Lineage:
+class Lineage(NamedTuple):
     origin: Origin
     bad: int
     parent: Tensor | None = None

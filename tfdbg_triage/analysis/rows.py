@@ -1,8 +1,9 @@
 """The guilty rows of the batch: from a capture's experiment, or else from the tensors' values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,7 @@ from tfdbg_triage.model.diagnosis import Facts, Input, Obstacle, RowsBasis, RowV
 from tfdbg_triage.model.step import Tensor
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     basis: RowsBasis | None = None
     rows: tuple[int, ...] | None = None
     values: tuple[RowValue, ...] = ()

@@ -1,7 +1,8 @@
 """Weigh every worker's search, what its recorder saw, and the gaps, and give the facts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from tfdbg_triage.analysis import rows
 from tfdbg_triage.analysis.blame import Blame
@@ -21,8 +22,7 @@ _MOST_HARMLESS = 50
 _ARRIVALS: dict[Birth, diagnosis.Finding] = {Birth.DATA: "arrived", Birth.WEIGHTS: "in-weights"}
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Judgement(NamedTuple):
     """The facts, with the dataflow behind them."""
 
     facts: Facts

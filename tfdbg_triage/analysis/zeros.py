@@ -1,6 +1,6 @@
 """Why an operand held zeros: follow them back to the op that made them."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tfdbg_triage.model.diagnosis import ZerosFrom
 from tfdbg_triage.model.step import Op, Role, Tensor
@@ -8,8 +8,7 @@ from tfdbg_triage.model.step import Op, Role, Tensor
 _NEARBY = 12
 
 
-@dataclass(frozen=True, slots=True)
-class Zeros:
+class Zeros(NamedTuple):
     reason: ZerosFrom
     maker: Op
     summed: bool = False

@@ -1,6 +1,5 @@
 """What the commands share: arguments, the progress bar, and printing."""
 
-import gc
 import os
 import sys
 import time
@@ -9,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from tfdbg_triage.garbage import collect_rarely
 
 if TYPE_CHECKING:
     from tfdbg_triage.diagnosis import Diagnosis
@@ -45,7 +46,7 @@ _QUIET_SECONDS = 1.5
 def reading() -> Iterator[Callable[[int, int], None] | None]:
     """Yields a progress callback. A bar appears only for a long read at a terminal."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin on our cores.
-    gc.set_threshold(200_000, 50, 100)  # The dataflow is many small objects that all stay alive.
+    collect_rarely()
     if not sys.stderr.isatty():
         yield None
         return

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 from enum import Enum
 from typing import Annotated, Any
 
@@ -48,17 +49,19 @@ def info(
 ) -> None:
     """List the runs, and one run's workers, mode, steps and gaps in the evidence."""
     with common.reading() as progress:
-        from tfdbg_triage import api
+        from tfdbg_triage.explore.overview import overview
         from tfdbg_triage.model.codec import to_plain
         from tfdbg_triage.tfdbg2.location import Dump
         from tfdbg_triage.views import lines, terminal
+        from tfdbg_triage.views.wording.gaps import worded_gap
 
-        overview = api.overview(Dump(logdir, run, scheduler, progress))
+        found = overview(Dump(logdir, run, scheduler, progress))
+    found = replace(found, gaps=tuple(map(worded_gap, found.gaps)))
     with common.printing():
         if as_json:
-            print(json.dumps(to_plain(overview), indent=2))
+            print(json.dumps(to_plain(found), indent=2))
         else:
-            print(terminal.labelled(lines.overview_entries(overview), terminal.use_colour()))
+            print(terminal.labelled(lines.overview_entries(found), terminal.use_colour()))
 
 
 def ops(

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tfdbg_triage.errors import UsageError
 
@@ -15,8 +15,7 @@ _MOST_CORES = 8
 _BYTES_WORTH_FORKING = 256 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class Pool:
+class Pool(NamedTuple):
     executor: Executor
     width: int
     is_remote: bool = False

@@ -5,9 +5,9 @@ A record is a 64-bit length, its checksum, the payload, and the payload's checks
 
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
@@ -32,8 +32,7 @@ _WALL_TIME_TAG = 0x09  # Every payload starts with it, which narrows the search 
 _CRC_RESET = 0x9BE09BAB
 
 
-@dataclass(frozen=True, slots=True)
-class Flaw:
+class Flaw(NamedTuple):
     """Bytes that hold no usable record. `torn` means that the file ends inside one."""
 
     kind: Literal["corrupt", "torn"]
@@ -83,8 +82,8 @@ def merged(flaws: Iterable[Flaw]) -> list[Flaw]:
             and last.kind == "corrupt"
             and flaw.offset <= last.offset + last.length
         ):
-            joined[-1] = replace(
-                last, length=max(last.length, flaw.offset + flaw.length - last.offset)
+            joined[-1] = last._replace(
+                length=max(last.length, flaw.offset + flaw.length - last.offset)
             )
         else:
             joined.append(flaw)

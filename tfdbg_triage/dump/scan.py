@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,7 @@ ROW = np.dtype([("time", "f8"), ("offset", "i8"), ("tensor", "i4"), ("kinds", "u
 Rows = NDArray[np.void]
 
 
-@dataclass(frozen=True, slots=True)
-class Query:
+class Query(NamedTuple):
     ids: TensorIds
     watched: NDArray[np.bool_]
     """By tensor id: return these rows, healthy or not. Its last item stands for all later ids."""

@@ -11,7 +11,8 @@ def read_sources(file: File, flaws: list[Flaw]) -> Iterator[Any]:
     """Each `SourceFile` message. Frames name them by position, so none follows a lost one."""
     lost = file.size
     for block in read_blocks(file):
-        events = list(block.events())
+        for offset, event in block.events():
+            if offset < lost and not any(flaw.offset <= offset for flaw in block.flaws):
+                yield event.source_file
         flaws += block.flaws
         lost = min([lost, *(flaw.offset for flaw in block.flaws)])
-        yield from (event.source_file for offset, event in events if offset < lost)

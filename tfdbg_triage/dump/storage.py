@@ -6,9 +6,8 @@ Local paths bypass fsspec, whose import alone takes a third of a small dump's di
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,8 +46,7 @@ def reading(location: str) -> Iterator[None]:
         raise ReadError(f"Could not read {location}: {reason.rstrip('.')}.") from error
 
 
-@dataclass(frozen=True, slots=True)
-class File:
+class File(NamedTuple):
     """A file as it was when listed: bytes that arrive later are left for the next reading."""
 
     path: str

@@ -1,6 +1,6 @@
 """A dump that has been judged, kept open for further questions."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tfdbg_triage.analysis.search import Search
 from tfdbg_triage.analysis.verdict import Judgement
@@ -12,8 +12,7 @@ from tfdbg_triage.tfdbg2.recording import DumpRecording
 from tfdbg_triage.tfdbg2.steps.spans import Span
 
 
-@dataclass(frozen=True)
-class Examination:
+class Examination(NamedTuple):
     dump: Dump
     recordings: list[DumpRecording]
     searches: list[Search]

@@ -1,7 +1,7 @@
 """The ops of a run as flat rows, in execution order."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -60,7 +60,7 @@ class Lister:
         if op.definition.eager:
             return op.place
         if (key := (op.definition, op.scope)) not in self._places:
-            self._places[key] = replace(op.place, forward=None) if op.backward else op.place
+            self._places[key] = op.place._replace(forward=None) if op.backward else op.place
         return self._places[key]
 
     def rows(self, step: Step) -> Iterator[Row]:

@@ -1,7 +1,6 @@
 """What the judgement asks of a source of steps."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from tfdbg_triage.model.capture import Capture
@@ -22,8 +21,7 @@ class Sighting(NamedTuple):
     symptoms: frozenset[Symptom]
 
 
-@dataclass(frozen=True)
-class Tallies:
+class Tallies(NamedTuple):
     """Counts over a whole run, for a recording that holds only a part of it."""
 
     harmless_steps: tuple[int, ...] = ()
@@ -31,8 +29,7 @@ class Tallies:
     skips: Skips | None = None
 
 
-@dataclass(frozen=True)
-class Coverage:
+class Coverage(NamedTuple):
     """What a recording showed and lacked, as far as it has been read."""
 
     steps: tuple[tuple[Phase, int], ...] = ()

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -48,8 +48,7 @@ class Definition:
     eager: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Detail:
+class Detail(NamedTuple):
     """What a source knows of a tensor beyond its counts."""
 
     shape: tuple[int, ...] | None = None
@@ -184,8 +183,7 @@ class Op:
         return next((t for t in results if t.bad), results[0] if results else None)
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     """Where in the user's model an op belongs. A gradient op has its forward op's."""
 
     pass_: Pass = "forward"
@@ -207,8 +205,7 @@ class BatchInput:
     role: Literal["feature", "label", "weight"] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(NamedTuple):
     """A result that the program took, and that no op went on to use."""
 
     name: str
@@ -216,16 +213,14 @@ class Output:
     """By a whole function, as against being left over from a single op."""
 
 
-@dataclass(frozen=True, slots=True)
-class Link:
+class Link(NamedTuple):
     """A bad tensor that may have fed an op by an edge that is not on record."""
 
     tensor: Tensor
     identical: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Lacks:
+class Lacks(NamedTuple):
     """What the record of a step is known to be without."""
 
     tensors: bool = False

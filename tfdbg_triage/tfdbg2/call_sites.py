@@ -6,16 +6,15 @@ such as `rnn/StatefulPartitionedCall:1`.
 
 import re
 from bisect import bisect_left
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from tfdbg_triage.tfdbg2.graphs import KEPT_FOR_GRADIENT, Graph
 
 _CALL_NAME = re.compile(r"(?:(.*)/)?(?:Stateful)?PartitionedCall(?:_(\d+))?")
 
 
-@dataclass(frozen=True, slots=True)
-class CallSite:
+class CallSite(NamedTuple):
     name: str
     scope: str
     ordinal: int

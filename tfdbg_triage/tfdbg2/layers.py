@@ -39,6 +39,7 @@ def layer_path(op: GraphOp, stack: Stack, outer_scope: str = "") -> str | None:
     return "/".join(without_plumbing([*outer_scope.split("/"), *parts])) or None
 
 
+@lru_cache(maxsize=1024)
 def _scopes_opened(stack: Stack) -> tuple[int, list[str], bool]:
     """How many layers an op is in, which functions lie below them, and whether Keras made it."""
     frames = stack.frames
@@ -59,6 +60,7 @@ def without_plumbing(scopes: list[str]) -> list[str]:
     return [scope for scope in scopes if scope and not _NOT_A_LAYER.fullmatch(scope)]
 
 
+@lru_cache(maxsize=1024)
 def layer_class(stack: Stack) -> str | None:
     entries = [n for n, frame in enumerate(stack.frames) if frame.role & LAYER_CALL]
     inside = stack.frames[entries[-1] + 1 :] if entries else stack.frames

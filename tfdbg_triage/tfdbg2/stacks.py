@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 from tfdbg_triage.dump.files import FileSet
 from tfdbg_triage.dump.records import Flaw, read_events
@@ -28,32 +28,29 @@ _PHASES: dict[str, Phase] = {
 }  # fmt: skip
 _LAYER_METHODS = ("call", "compute_mask")
 # Each row: the role, and patterns for a framework file's path and for the function's name.
+# Each role, with patterns for its frames' path and function.
 _ROLES = [
-    (role, re.compile(path), re.compile(function))
-    for role, path, function in [
-        (GRADIENT, r"/backprop\.py", "(batch_)?jacobian|gradient"),
-        (GRADIENT, r"/gradients_util\.py", "_GradientsHelper"),
-        (OPTIMIZER, "optimizer", "apply_gradients|apply|_get_current_learning_rate"),
-        (METRIC_RESET, "keras/", "reset_metrics"),
-        (CALLBACK, "/callback", "_?on_.*|_call_.*"),
-        (KERAS_STEP, "keras/", "(train|test|predict)_(step|function)|one_step_on_data"),
-        (HOUSEKEEPING, "keras/", "adapt|save|save_weights|load_weights|load_model|export"),
-        (HOUSEKEEPING, "/saved_model/", "save|load"),
-        (HOUSEKEEPING, "/checkpoint", "save|_?write|restore|read"),
-        (CREATION, r"/func_graph\.py", "func_graph_from_py_func"),
-        (CREATION, r"/variables\.py", "_variable_call|_variable_v2_call"),
-        (METRIC, r"keras/.*(metric|compile_utils)", "(update_state|result)(_fn)?|decorated"),
-        (LOSS, "keras/.*losses", "__call__"),
-        (LOSS, "keras/", "_?compute_loss"),
-        (LOSS_SCALER, "loss_scale", ".*"),
-        (LAYER_CALL, r"keras/.*\b(base_)?layer(_v1)?\.py$", "__call__"),
-        (LAYER_METHOD, r"keras/.*\b(layers|losses)\b(?!/layer\.py)", "|".join(_LAYER_METHODS)),
-    ]
+    (GRADIENT, r"/backprop\.py", "(batch_)?jacobian|gradient"),
+    (GRADIENT, r"/gradients_util\.py", "_GradientsHelper"),
+    (OPTIMIZER, "optimizer", "apply_gradients|apply|_get_current_learning_rate"),
+    (METRIC_RESET, "keras/", "reset_metrics"),
+    (CALLBACK, "/callback", "_?on_.*|_call_.*"),
+    (KERAS_STEP, "keras/", "(train|test|predict)_(step|function)|one_step_on_data"),
+    (HOUSEKEEPING, "keras/", "adapt|save|save_weights|load_weights|load_model|export"),
+    (HOUSEKEEPING, "/saved_model/", "save|load"),
+    (HOUSEKEEPING, "/checkpoint", "save|_?write|restore|read"),
+    (CREATION, r"/func_graph\.py", "func_graph_from_py_func"),
+    (CREATION, r"/variables\.py", "_variable_call|_variable_v2_call"),
+    (METRIC, r"keras/.*(metric|compile_utils)", "(update_state|result)(_fn)?|decorated"),
+    (LOSS, "keras/.*losses", "__call__"),
+    (LOSS, "keras/", "_?compute_loss"),
+    (LOSS_SCALER, "loss_scale", ".*"),
+    (LAYER_CALL, r"keras/.*\b(base_)?layer(_v1)?\.py$", "__call__"),
+    (LAYER_METHOD, r"keras/.*\b(layers|losses)\b(?!/layer\.py)", "|".join(_LAYER_METHODS)),
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(NamedTuple):
     id: str
     file_index: int
     source: Source
@@ -70,8 +67,10 @@ class Frame:
         return self.package in FRAMEWORK
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class Stack:
+    """There is one for each location, which all of its ops share."""
+
     frames: tuple[Frame, ...]
     """Outermost first."""
     phase: Phase | None
@@ -80,7 +79,7 @@ class Stack:
     """Of the frames inside that call, or of all frames without one."""
     complete: bool
 
-    @property
+    @cached_property
     def user_frame(self) -> Frame | None:
         """The innermost line of the user's code, or failing that, of an add-on library."""
         inward = self.frames[::-1] if self.complete else ()
@@ -165,6 +164,11 @@ def frame_ids(location: bytes) -> list[str]:
         return [""]
 
 
+@lru_cache(maxsize=1024)
+def _roles_in(path: str) -> list[tuple[int, re.Pattern[str]]]:
+    return [(bit, re.compile(name)) for bit, at, name in _ROLES if re.search(at, path)]
+
+
 def _frame(record: Any, file: Any) -> Frame:
     line, function = record.place.line, record.place.function
     lines: Sequence[bytes] = file.lines
@@ -172,8 +176,7 @@ def _frame(record: Any, file: Any) -> Frame:
     role, phase, owner = 0, None, None
     if package in FRAMEWORK:
         path = f"{package}/{inside}"
-        fitting = (bit for bit, at, name in _ROLES if name.fullmatch(function) and at.search(path))
-        role = sum(set(fitting))
+        role = sum({bit for bit, name in _roles_in(path) if name.fullmatch(function)})
         phase = _PHASES.get(function) if "keras/" in path else None
     elif package != "python" and function in (*_LAYER_METHODS, "__call__" * (package is None)):
         role = LAYER_METHOD

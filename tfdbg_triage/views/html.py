@@ -22,7 +22,7 @@ from tfdbg_triage.model.paths import join_package, split_package
 from tfdbg_triage.views import lines, words
 from tfdbg_triage.views.charts import draw
 from tfdbg_triage.views.figures import Chart
-from tfdbg_triage.views.wording import damage_name, worded
+from tfdbg_triage.views.wording.facts import damage_name, worded
 
 _STATIC = Path(__file__).with_name("static")
 _FIRST_SCREEN = ("Cause", "Rows", "Fix")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tfdbg_triage.dump.tensors import Mode
 from tfdbg_triage.model.step import Lacks, Output, Step
@@ -45,7 +44,7 @@ def rebuild(
         )
         traces = pipeline_traces or read_traces(program, span.trace_start, span.trace_stop)
         returned = runner.run(span, step, traces, pipeline_traces is not None)
-        step.lacks = replace(step.lacks, ops=any(trace.bad for trace in runner.queues.strays))
+        step.lacks = step.lacks._replace(ops=any(trace.bad for trace in runner.queues.strays))
         built.append((step, returned))
     if not ops_only:
         if uses_complex(reading):

@@ -9,8 +9,8 @@ call accounts for; and where it contradicts the order, a count of calls and runs
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tfdbg_triage.dump.records import Ints
 from tfdbg_triage.tfdbg2.call_sites import call_sites, position_in
@@ -28,8 +28,7 @@ _SMALL_FILE = 32 << 20
 _MARKS_WORTH_DROPPING = 4096
 
 
-@dataclass(frozen=True)
-class Census:
+class Census(NamedTuple):
     """Counts over the whole of both files."""
 
     calls: Counter[Graph | None]

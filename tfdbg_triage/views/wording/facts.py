@@ -1,0 +1,107 @@
+"""Write a diagnosis's sentences from its facts. Nothing reads a sentence back."""
+
+from dataclasses import replace
+
+from tfdbg_triage.analysis.causes import BY_NAME
+from tfdbg_triage.model.diagnosis import Damage, Facts
+from tfdbg_triage.views.wording.causes import worded_cause
+from tfdbg_triage.views.wording.gaps import worded_gap
+from tfdbg_triage.views.wording.rows import rows_note
+from tfdbg_triage.views.words import counted, either
+
+_SUMMARIES = {
+    "produced": "{fault} first produced {moment}",
+    "arrived": "{fault} arrived in the batch {moment}",
+    "in-weights": "{fault} in the weights first did harm {moment}",
+    "origin-missing": "{fault} first shows {moment}, but its origin is not on record",
+    "first-value": "The first value that is not finite is {fault}, {moment}",
+    "skipped-updates": "The loss scaler skipped {skipped}, starting {moment}",
+    "watched-loss": "The loss became NaN or Inf {moment}; its origin is not on record",
+    "watched-state": "A variable became NaN or Inf {moment}; its origin is not on record",
+    "error": "An op raised an error {moment}{error}",
+    "label-gave-nan": "A label out of range gave NaN {moment}",
+    "label-would-give-nan": "A label out of range gives, under XLA, NaN {moment}",
+    "no-step": "The program stopped before any step ran",
+    "unreadable": "The dump cannot tell whether there was a NaN or Inf",
+    "incomplete": "No harm shows{extent}, but the evidence is incomplete",
+    "harmless": "NaN or Inf occurred, but none reached a loss, a variable or an output{extent}",
+    "only-metrics": "NaN or Inf reached a metric, but no loss, weight or output{extent}",
+    "clean": "No NaN or Inf{extent}",
+}
+_INPUTS_NOTES = {
+    "inferred": "Which input this is was inferred: the dump does not record how arguments were "
+    "matched, and a dict whose keys are not in sorted order may shift the number.",
+    "unrecorded": "The dump does not record which input this came from.",
+    "not-fed": "The data's values are not to blame: none of them feeds the guilty operand.",
+    "outside-batch": "This data reached the step outside any batch.",
+}
+_NEXT_STEPS = {
+    "capture": "To see the rows, run `tfdbg-triage run --logdir DIR train.py`: it keeps the "
+    "failing batch.",
+    "rerun": "To try a fix on just this step, run `tfdbg-triage rerun LOGDIR train.py`.",
+}
+
+
+def worded(facts: Facts) -> Facts:
+    gaps = tuple(map(worded_gap, facts.gaps))
+    limiting = [gap for gap in gaps if gap.limits_verdict or facts.verdict == "harmful"]
+    remedy = next((gap.remedy for gap in limiting if gap.remedy), None)
+    return replace(
+        facts,
+        summary=_summary(facts),
+        cause=facts.cause and worded_cause(facts.cause),
+        inputs_note=_inputs_note(facts),
+        rows_note=rows_note(facts),
+        damage=tuple(replace(item, name=damage_name(item, facts)) for item in facts.damage),
+        further_faults=tuple(replace(f, cause=worded_cause(f.cause)) for f in facts.further_faults),
+        harmless=tuple(replace(s, cause=s.cause and worded_cause(s.cause)) for s in facts.harmless),
+        gaps=gaps,
+        next_step=remedy
+        if facts.next_action == "close-gap"
+        else _NEXT_STEPS.get(f"{facts.next_action}"),
+    )
+
+
+def _summary(facts: Facts) -> str:
+    when, total = facts.when, sum(count for _, count in facts.run.steps)
+    if facts.finding == "skipped-updates" and facts.skipped_updates:
+        when = facts.skipped_updates.since
+    undated = facts.in_a_step and when is not None and when.phase is None
+    return _SUMMARIES[facts.finding or "unreadable"].format(
+        fault=facts.fault,
+        moment="at an unknown step" if undated or when is None else when.moment,
+        extent=f" in {counted(total, 'step')}" if total else "",
+        error=f": {facts.error}" if facts.error else "",
+        skipped=_skipped(facts),
+    )
+
+
+def _skipped(facts: Facts) -> str:
+    skips = facts.skipped_updates
+    return f"{skips.count:,} of {counted(skips.steps, 'update')}" if skips else "updates"
+
+
+def _inputs_note(facts: Facts) -> str | None:
+    if facts.inputs_basis == "blameless" and facts.cause and facts.cause.grounds:
+        return BY_NAME[facts.cause.grounds.rule].blameless_data
+    if facts.inputs_basis == "inferred" and facts.inputs and facts.inputs[0].candidates:
+        found = facts.inputs[0]
+        unknown = "The dump does not record the order of a dict's values"
+        if found.index is None:
+            return f"{unknown}, and its counts fit each of these."
+        others = either(str(index) for index in found.candidates if index != found.index)
+        return f"{unknown}. If the batch has a dict with unsorted keys, this may be input {others}."
+    return _INPUTS_NOTES.get(f"{facts.inputs_basis}")
+
+
+def damage_name(damage: Damage, facts: Facts) -> str:
+    through = f", through {damage.through}" if damage.through else ""
+    if damage.kind == "updates":
+        return f"{_skipped(facts)} skipped"
+    if damage.kind != "variable":
+        return ("the loss" if damage.kind == "loss" else f"the result of {damage.owner}") + through
+    if damage.in_optimizer:
+        return "optimizer state"
+    if damage.owner:
+        return f"a variable of {damage.owner}"
+    return f"a variable used at line {damage.line}" if damage.line else "a variable"
