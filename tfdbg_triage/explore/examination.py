@@ -7,7 +7,6 @@ from tfdbg_triage.analysis.verdict import Judgement
 from tfdbg_triage.model.diagnosis import Facts
 from tfdbg_triage.model.step import Step, Tensor
 from tfdbg_triage.tfdbg2.location import Dump
-from tfdbg_triage.tfdbg2.rebuild.steps import rebuild
 from tfdbg_triage.tfdbg2.recording import DumpRecording
 from tfdbg_triage.tfdbg2.steps.spans import Span
 
@@ -49,4 +48,4 @@ class Examination(NamedTuple):
             return step
         spans = [span for span in reading.spans if span.is_step]
         longest = max(reading.spans, key=lambda s: s.end_offset - s.start_offset, default=Span(0))
-        return rebuild(reading, [spans[-1 if last else 0] if spans else longest])[0]
+        return self.recording.build([spans[-1 if last else 0] if spans else longest])[0]

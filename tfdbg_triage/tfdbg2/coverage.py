@@ -12,7 +12,6 @@ from tfdbg_triage.tfdbg2 import stacks
 from tfdbg_triage.tfdbg2.graphs import Graph
 from tfdbg_triage.tfdbg2.reading import Reading
 from tfdbg_triage.tfdbg2.rebuild.complex_values import unseen_results, uses_complex
-from tfdbg_triage.tfdbg2.rebuild.steps import rebuild
 from tfdbg_triage.tfdbg2.steps.spans import Span
 from tfdbg_triage.tfdbg2.two_writers import has_two_writers
 
@@ -137,8 +136,12 @@ def _untraced(reading: Reading) -> Iterator[Gap]:
 
 def _complex_results(reading: Reading) -> Iterator[Gap]:
     """A complex value that ends in a real one would show its fault there. Others would not."""
+    if not uses_complex(reading):
+        return
+    from tfdbg_triage.tfdbg2.rebuild.steps import rebuild
+
     kinds: dict[object, Span] = {}
-    for span in reading.spans if uses_complex(reading) else ():
+    for span in reading.spans:
         called = frozenset(call.site.graph for call in span.calls)
         kinds.setdefault((span.when.phase, called, span.clues.last_site), span)
     for span in sorted(kinds.values(), key=lambda span: not span.is_step)[:_MOST_KINDS_OF_STEP]:

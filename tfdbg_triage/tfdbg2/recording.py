@@ -17,7 +17,6 @@ from tfdbg_triage.tfdbg2.program import Program
 from tfdbg_triage.tfdbg2.reader import Progress, read_spans
 from tfdbg_triage.tfdbg2.reading import Reading
 from tfdbg_triage.tfdbg2.rebuild.queues import Trace
-from tfdbg_triage.tfdbg2.rebuild.steps import rebuild
 from tfdbg_triage.tfdbg2.steps.spans import Span
 
 _RECENT_SPANS = 3
@@ -90,9 +89,15 @@ class DumpRecording:
 
     def _rebuild(self, spans: list[Span]) -> list[Step]:
         self.reading.rebuilt.update(spans)
-        steps = rebuild(self.reading, spans)
+        steps = self.build(spans)
         self.span_of.update(zip(steps, spans, strict=True))
         return steps
+
+    def build(self, spans: list[Span], traces: list[Trace] | None = None) -> list[Step]:
+        # Imported late, so that a dump with no NaN or Inf does not wait for it.
+        from tfdbg_triage.tfdbg2.rebuild.steps import rebuild
+
+        return rebuild(self.reading, spans, traces)
 
     def preparations(self, step: Step) -> Iterator[Step] | None:
         if not pipelines.computes(self.reading):
@@ -101,7 +106,7 @@ class DumpRecording:
 
     def _preparation(self, traces: list[Trace]) -> Step:
         in_order = [trace._replace(offset=position) for position, trace in enumerate(traces)]
-        (step,) = rebuild(self.reading, [Span(0)], in_order)
+        (step,) = self.build([Span(0)], in_order)
         self.traces_of_preparation[step] = traces
         return step
 

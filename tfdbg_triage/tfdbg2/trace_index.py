@@ -1,6 +1,7 @@
 """What a scan of the traces file has found so far. It scans on only when asked to."""
 
 import math
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 
@@ -46,9 +47,9 @@ class TraceIndex:
         self.total = self.end = 0
         self.flaws: list[Flaw] = []
         self.bad, self.step_marks = RowQueue(), RowQueue()
-        self.mark_ids: list[int] = []
-        self.mark_times: list[float] = []
-        self.mark_offsets: list[int] = []
+        self.mark_ids = array("q")
+        self.mark_times = array("d")
+        self.mark_offsets = array("q")
         """Of every marker. Whoever walks these deletes what it has passed."""
         self.pipeline_faults: list[Rows] = []
         self.watched: list[tuple[Rows, Summaries]] = []
@@ -87,9 +88,9 @@ class TraceIndex:
         kinds = program.markers.kinds[scan.watched["tensor"]]
         self.step_marks.add(scan.watched[kinds > markers.ORDER])
         marks = scan.watched[kinds > 0]
-        self.mark_ids += marks["tensor"].tolist()
-        self.mark_times += marks["time"].tolist()
-        self.mark_offsets += marks["offset"].tolist()
+        self.mark_ids.frombytes(marks["tensor"].astype("q").tobytes())
+        self.mark_times.frombytes(marks["time"].astype("d").tobytes())
+        self.mark_offsets.frombytes(marks["offset"].astype("q").tobytes())
         if self._watch:
             asked = np.isin(scan.watched["tensor"], self._watch)
             self.watched.append((scan.watched[asked], scan.summaries[asked]))
