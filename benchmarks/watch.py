@@ -1,6 +1,7 @@
 """What NanWatch costs a healthy run, beside plain dumping, and what a late fault leaves on disk.
 
 usage: python benchmarks/watch.py [--keras2] [--jit] [--steps-per-execution N] [--healthy-only]
+       [--own-callback]
 """
 
 import argparse
@@ -18,6 +19,7 @@ parser.add_argument("--width", type=int, default=384, help="sets how long a step
 parser.add_argument("--rounds", type=int, default=15)
 parser.add_argument("--fault-step", type=int, default=20_000)
 parser.add_argument("--healthy-only", action="store_true", help="skip the fault and the dumping")
+parser.add_argument("--own-callback", action="store_true", help="one that could save each step")
 options = parser.parse_args()
 os.environ["TF_USE_LEGACY_KERAS"] = str(int(options.keras2))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -61,6 +63,8 @@ class Clock(keras.callbacks.Callback):
 def milliseconds_per_step(model, *callbacks, steps=STEPS):
     clock = Clock()
     fit = {"steps_per_epoch": steps, "epochs": 2, "shuffle": False, "verbose": 0}
+    own = [keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: None)]
+    callbacks = (*callbacks, *own * options.own_callback)
     model.fit(batches(BATCH), callbacks=[*callbacks, clock], **fit)
     return 1000 * clock.seconds / steps
 

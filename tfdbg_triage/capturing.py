@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -56,7 +56,7 @@ def _record(root: Path, keep_going: bool) -> Iterator[Recording]:
         yield Recording(dump.folder, dump.prefix)
 
 
-def run_script(logdir: Location, script: Path, arguments: Sequence[str], keep_going: bool) -> int:
+def run_script(logdir: Location, script: scripts.Script, keep_going: bool) -> int:
     """The exit code: the script's own if it failed without harm, otherwise the verdict's."""
     scripts.check(script)
     root, recordings = prepare(logdir), []
@@ -67,11 +67,11 @@ def run_script(logdir: Location, script: Path, arguments: Sequence[str], keep_go
             recordings.append(recording)
             yield
 
-    status = scripts.run(script, arguments, begin)
+    status = scripts.run(script, begin)
     if not recordings:
         if status:
             return status
-        raise UsageError(f"{script} never imported TensorFlow, so nothing was recorded.")
+        raise UsageError(f"{script.name} never imported TensorFlow, so nothing was recorded.")
     diagnosis = report(recordings[0].prefix)
     if diagnosis and diagnosis.verdict == "harmful":
         return diagnosis.exit_code
@@ -83,6 +83,11 @@ def run_script(logdir: Location, script: Path, arguments: Sequence[str], keep_go
 def _end_of_harm(prefix: str) -> int | None:
     found = api.examine(Dump(f"{prefix}.metadata"), ended=False)
     return found.recording.span_of[found.failing_step].end_offset if found.failing_step else None
+
+
+def diverged(prefix: str) -> bool:
+    cause = api.examine(Dump(f"{prefix}.metadata")).facts.cause
+    return cause is not None and cause.kind == "divergence"
 
 
 def report(prefix: str) -> Diagnosis | None:
@@ -109,7 +114,7 @@ def rerun(logdir: Location, step: Any) -> "Rerun":
     return rerunning.call(saved, step)
 
 
-def rerun_script(logdir: Location, script: Path, arguments: Sequence[str]) -> "Rerun":
+def rerun_script(logdir: Location, script: scripts.Script) -> "Rerun":
     scripts.check(script)
     saved, steppers = _saved_step(logdir), []
 
@@ -119,13 +124,13 @@ def rerun_script(logdir: Location, script: Path, arguments: Sequence[str]) -> "R
         steppers.append(InScript(saved))
         return steppers[0].following_to_end()
 
-    status = scripts.run(script, arguments, begin)
+    status = scripts.run(script, begin)
     if steppers and steppers[0].result:
         return steppers[0].result
     if status:
-        raise UsageError(f"{script} failed before the step was done.")
+        raise UsageError(f"{script.name} failed before the step was done.")
     raise UsageError(
-        f"{script} did not run two steps on batches like the saved one. "
+        f"{script.name} did not run two steps on batches like the saved one. "
         "If its inputs or its model have changed much, capture it anew."
     )
 

@@ -258,7 +258,7 @@ FIELDS = {
     "StepCount": _listed("phase count"),
     "Capture": _listed(
         "started ended experiment features fed_by scopes history raised watched xla_turned_off "
-        "after_fault",
+        "after_fault unwatched",
         layout=_if_values(None),
     ),
     "Feature": _listed(

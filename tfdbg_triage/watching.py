@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import tensorflow as tf
 
@@ -11,17 +11,21 @@ from tfdbg_triage.diagnosis import Diagnosis
 from tfdbg_triage.dump.files import Location
 from tfdbg_triage.errors import TriageError, UsageError
 from tfdbg_triage.model.diagnosis import When
+from tfdbg_triage.recorder.keras_watch import WatchedPhase
 from tfdbg_triage.recorder.logdir import prepare
+from tfdbg_triage.recorder.script import other_backend
 from tfdbg_triage.recorder.session import is_recording
 from tfdbg_triage.recorder.tf import keras_steps
 from tfdbg_triage.recorder.tf.functions import has_other_workers
+from tfdbg_triage.recorder.tf.keras_callbacks import Neighbours, replace_test_function
 from tfdbg_triage.recorder.tf.patching import Guard, notify
-from tfdbg_triage.recorder.tf.step_loop import StepLoop
-from tfdbg_triage.recorder.watch import Watch
+from tfdbg_triage.recorder.watch import Bounds, Remedy, Watch
+
+OnHarm = Literal["stop", "raise", "skip"]
 
 
 class NanFound(TriageError):
-    """A step wrapped by `NanWatch` gave a NaN or Inf. The weights are the last good ones."""
+    """A step under `NanWatch` gave a NaN or Inf. The variables have been put back."""
 
     def __init__(self, diagnosis: Diagnosis | None) -> None:
         super().__init__(diagnosis.summary if diagnosis else "A step gave a NaN or Inf.")
@@ -29,31 +33,45 @@ class NanFound(TriageError):
 
 
 class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
-    """Train at full speed; on a NaN or Inf, go back, dump the step that made it, and stop.
+    """Train at full speed; on a NaN or Inf, go back and dump the step that made it.
 
-    Pass it to `fit` as a callback, or `wrap` a step function with it. It keeps one copy of the
-    weights and optimizer state, taken `every` so many steps, and the batches since, up to
-    `max_batch_bytes`. After a failure the model holds its last good weights, and `diagnosis`
-    is set.
+    Pass it to `fit` as a callback, or `wrap` a step function with it. It takes a snapshot of the
+    variables `every` so many steps, and keeps the batches since, up to `max_batch_bytes`. After a
+    fault the variables are as they were before it, and `diagnosis` is set.
+
+    Args:
+        on_harm: "stop" ends `fit`; "raise" raises `NanFound`; "skip" drops the batch, adds its
+            step to `skipped`, and goes on for as long as that helps.
     """
 
     def __init__(
-        self, logdir: Location, every: int = 100, max_batch_bytes: int = 256 << 20
+        self,
+        logdir: Location,
+        every: int = 100,
+        max_batch_bytes: int = 256 << 20,
+        *,
+        on_harm: OnHarm = "stop",
     ) -> None:
         super().__init__()
         if every < 1 or max_batch_bytes < 1:
             raise UsageError("NanWatch needs `every` and `max_batch_bytes` of at least 1.")
-        self._new_watch = functools.partial(Watch, prepare(logdir), every, max_batch_bytes)
+        if on_harm not in get_args(OnHarm):
+            raise UsageError(f'`on_harm` is "stop", "raise" or "skip", not {on_harm!r}.')
+        self._new_watch = functools.partial(
+            Watch, prepare(logdir), Bounds(every, max_batch_bytes), capturing.diverged
+        )
+        self._on_harm = on_harm
+        self._remedy: Remedy = "skip" if on_harm == "skip" else "go-back"
         self._supports_tf_logs = True  # Spares Keras 2 converting its logs at every step.
-        self._watch: Watch | None = None
-        self._stepwise: keras_steps.Stepwise | None = None
-        self._step = self._epoch = self._batch = 0
+        self._training: WatchedPhase | None = None
+        self._validation: WatchedPhase | None = None
         self.diagnosis: Diagnosis | None = None
+        self.skipped: list[When] = []
 
     def wrap(self, step_function: Callable[..., Any]) -> Callable[..., Any]:
-        """Watch a function that takes a batch, trains on it, and returns the loss.
+        """Watch a function that takes a batch and trains on it.
 
-        The result raises `NanFound` at the step that fails.
+        The result raises `NanFound` at a step that fails and is not skipped.
         """
         watch, steps = None, 0
 
@@ -63,97 +81,106 @@ class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
         @functools.wraps(step_function, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
             nonlocal watch, steps
-            if watch is None:
+            if watch is None or watch.over:
                 if _stands_aside():
                     return step_function(*args, **kwargs)
                 _check_replayable((args, kwargs))
-                watch = self._new_watch()
+                is_graph = hasattr(step_function, "get_concrete_function")
+                watch = self._new_watch(
+                    self._remedy, is_graph and not tf.config.functions_run_eagerly()
+                )
             steps += 1
             try:
                 outputs = watch.run(step, (args, kwargs), When("train", steps - 1))
+                watch.glance()  # The caller may save a checkpoint after any step.
             finally:
-                if failed := watch.failed:
-                    self._report(watch)
-                    watch = None
-            if failed:
+                self._report(watch)
+            if watch.over:
+                watch.close()
                 raise NanFound(self.diagnosis)
             return outputs
 
         return watched
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._watch = self._stepwise = None
+        self._training = self._validation = self.diagnosis = None
+        self.skipped = []
         if _stands_aside(self.model):
             return
         with Guard("NanWatch cannot watch this model, but training goes on"):
-            original = self.model.train_function
-            self._stepwise = keras_steps.Stepwise(
-                self.model, "train", original, self._run, self._run_loop
-            )
-            self._watch = self._new_watch(self.model)
+            self._neighbours, skips = Neighbours(self), self._remedy == "skip"
+            watch = self._new_watch(self._remedy, not self.model.run_eagerly, self.model)
+            self._training = WatchedPhase(self.model, "train", watch, self._settle, skips)
+            self._training.may_save = (lambda _: True) if skips else self._neighbours.may_save
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._batch = epoch, 0
+        if self._training:
+            self._training.begin_epoch(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        # For one call only, so that a `fit` which is interrupted leaves the model as it was.
-        if self._watch is not None:
-            self.model.__dict__["train_function"] = self._train_function
+        if self._training:
+            self._training.stand_in()
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._check_state()
+        self._replaces_test_function = False
+        if not self._training:
+            return
+        with Guard("NanWatch cannot watch validation, but it goes on"):
+            if self._validation is None:
+                watch = self._new_watch("none", not self.model.run_eagerly, self.model)
+                report = functools.partial(self._report, watch)
+                self._validation = WatchedPhase(self.model, "test", watch, report)
+            self._validation.epoch = self._training.epoch
+            if not self._validation.watch.over:
+                self._replaces_test_function = not replace_test_function(self._validation)
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._validation and self._replaces_test_function:
+            self._validation.stand_in()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self._validation:
+            self._validation.watch.check()
+            self._report(self._validation.watch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._check_state()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._watch is not None:
-            self._watch.finish()
-            self._stop_if_failed()
-        self._watch = self._stepwise = None
-
-    def _train_function(self, iterator: Any) -> Any:
-        assert self._stepwise is not None
-        self.model.__dict__["train_function"] = self._stepwise.original
-        return self._stepwise(iterator)
-
-    def _run(self, step: keras_steps.OneStep, batch: Any) -> Any:
-        assert self._watch is not None
-        when = When("train", self._step, self._epoch, self._batch)
-        self._step, self._batch = self._step + 1, self._batch + 1
-        try:
-            return self._watch.run(step, batch, when)
-        finally:
-            self._stop_if_failed()
-
-    def _run_loop(
-        self, step: keras_steps.OneStep, loop: StepLoop, iterator: Any, count: int
-    ) -> tuple[Any, int]:
-        assert self._watch is not None
-        when = When("train", self._step, self._epoch, self._batch)
-        fed = functools.cache(loop.last_batches)
-        try:
-            logs = self._watch.run_call(step, lambda: loop(iterator, count), fed, when)
-        finally:
-            self._stop_if_failed()
-        done = len(fed()[0])
-        self._step, self._batch = self._step + done, self._batch + done
-        return logs, done
+        self._end()
 
     def _check_state(self) -> None:
-        """Between epochs, callbacks change what no replay would, so start from a new snapshot."""
-        if self._watch is not None:
-            self._watch.check()
-            self._stop_if_failed()
+        if self._training:
+            self._training.watch.check()
+            self._settle()
 
-    def _stop_if_failed(self) -> None:
-        if self._watch and self._stepwise and self._watch.failed:
-            self.model.stop_training = self._stepwise.stopped = True
-            watch, self._watch = self._watch, None
-            self._report(watch)
+    def _settle(self) -> None:
+        if self._training is None:
+            return
+        if self._training.watch.over:
+            self._end()
+        else:
+            self._report(self._training.watch)
+
+    def _end(self) -> None:
+        training, validation = self._training, self._validation
+        self._training = self._validation = None
+        for phase in filter(None, (validation, training)):
+            phase.watch.close()
+        if training and training.watch.over:
+            training.stop()
+            self._neighbours.spare_files(self.model, training.watch.faults[-1].ruined)
+            self._report(training.watch)
+            if self._on_harm == "raise":
+                raise NanFound(self.diagnosis)
 
     def _report(self, watch: Watch) -> None:
-        self.diagnosis = capturing.report(watch.dumped) if watch.dumped else None
+        while watch.faults:
+            fault = watch.faults.pop(0)
+            self.skipped += [fault.when] * fault.skipped
+            if fault.dumped:
+                self.diagnosis = capturing.report(fault.dumped)
 
     # Keras 2 asks these of every callback, even when `tf.keras` is Keras 3.
 
@@ -167,6 +194,9 @@ class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _stands_aside(model: Any = None) -> bool:
+    if model is not None and (backend := other_backend()):
+        notify(f"NanWatch stands aside: it needs Keras's TensorFlow backend, and this is {backend}")
+        return True
     if has_other_workers() or not keras_steps.can_split(model):
         notify("NanWatch cannot replay a step across workers; use `tfdbg-triage run` instead")
         return True

@@ -88,6 +88,29 @@ def test_run_then_rerun_with_a_fix(tmp_path):
     assert code == 0 and "The step is finite" in out, err
 
 
+def test_a_module_is_run_as_python_would(tmp_path):
+    (package := tmp_path / "project").mkdir()
+    (package / "__init__.py").write_text("import tensorflow")
+    (package / "helper.py").write_text("EPSILON = 0.0")
+    (package / "__main__.py").write_text(
+        TRAINING.replace("from helper", "from .helper").replace("TF_USE_LEGACY_KERAS", "UNUSED")
+    )
+
+    printed, _, code = triage(tmp_path, "run", "--logdir", "logs", "-m", "project", "-m", "1")
+
+    assert code == 1 and "arguments ['-m', '1'] __main__" in printed
+    assert tfdbg_triage.first_nan(tmp_path / "logs").rows == (3,)
+
+
+def test_another_backend_of_keras_is_refused_as_it_is_imported(tmp_path):
+    (tmp_path / "keras.py").write_text("class backend:\n    backend = lambda: 'torch'")
+    (tmp_path / "train.py").write_text("import keras\nprint('trained')")
+
+    printed, said, code = triage(tmp_path, "run", "--logdir", "logs", "train.py")
+
+    assert (printed, code) == ("", 2) and "this is torch" in said
+
+
 def test_an_exception_keeps_its_traceback_and_the_dump(tmp_path):
     (tmp_path / "train.py").write_text(ENDLESS)
     _, err, code = triage(tmp_path, "run", "--logdir", "logs", "train.py", "raise")

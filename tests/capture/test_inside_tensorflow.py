@@ -17,6 +17,8 @@ INSIDE = Path(__file__).with_name("inside")
         ("keras_fits", 2),
         ("one_harm", 3),
         ("one_harm", 2),
+        ("exact_state", 3),
+        ("exact_state", 2),
         ("custom_loops", 3),
         ("plain_dumps", 3),
         ("op_table", 3),

@@ -12,7 +12,9 @@ from tfdbg_triage.model.diagnosis import Cause, Facts, Gap, Grounds, OpInfo
 from tfdbg_triage.model.ops import LABEL_CHECK
 
 
-def replay_gap(capture: Capture | None, finding: Finding | None) -> list[Gap]:
+def recorders_gaps(capture: Capture | None, finding: Finding | None) -> list[Gap]:
+    if capture and capture.unwatched:
+        return [Gap("unwatched", reason=capture.unwatched)]
     if capture is None or capture.watched is None:
         return []
     if not capture.watched.replayed:

@@ -12,7 +12,7 @@ from tfdbg_triage.analysis.findings import Finding
 from tfdbg_triage.analysis.growth import run_up
 from tfdbg_triage.analysis.inputs import find_inputs
 from tfdbg_triage.analysis.origins import Birth
-from tfdbg_triage.analysis.reported import from_recorder, replay_gap
+from tfdbg_triage.analysis.reported import from_recorder, recorders_gaps
 from tfdbg_triage.analysis.search import Search
 from tfdbg_triage.model import diagnosis
 from tfdbg_triage.model.diagnosis import Facts, Fault, Gap, GapDetails, HarmlessSource, RunInfo
@@ -42,7 +42,7 @@ def judge(searches: Sequence[Search], run: RunInfo) -> Judgement:
         default=(searches[0], None),
     )
     capture = search.recording.capture
-    gaps = [*replay_gap(capture, finding), *(gap for each in searches for gap in _gaps(each))]
+    gaps = [*recorders_gaps(capture, finding), *(gap for each in searches for gap in _gaps(each))]
     harmless = [source for each in searches for source in harmless_sources(each)]
     common = Facts(
         verdict="inconclusive" if any(gap.limits_verdict for gap in gaps) else "harmless",

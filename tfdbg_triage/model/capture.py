@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Outcome = Literal["confirmed", "any-batch", "whole-batch", "not-reproduced", "not-run"]
 FedBy = Literal["iterator", "arguments", "graph"]
 """`graph`: the step's `tf.function` fetched the batch itself."""
+Unwatched = Literal["thread", "process"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +144,8 @@ class Capture:
     xla_turned_off: bool = False
     after_fault: bool | None = None
     """Whether the step came after the one that made the fault, where the recorder knew."""
+    unwatched: Unwatched | None = None
+    """Where else the program may have trained, for a run in which no harm was seen."""
 
     def is_of(self, faulty: Step) -> bool:
         """As against a later step, to which the fault was handed on."""

@@ -33,6 +33,12 @@ class Results:
         self.arrays = [array for array in floats if array.ndim]
         self.scalars = scalars if named is not None else scalars[1:]
 
+    @property
+    def mean_loss(self) -> float | None:
+        return (
+            None if self.loss is None else float(self.loss.mean() if self.loss.ndim else self.loss)
+        )
+
 
 def find_harm(
     results: Results, state: Sequence[Any] = (), metrics: Sequence[Any] = ()

@@ -6,7 +6,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tfdbg_triage.dump.tailing import Tail
 from tfdbg_triage.errors import UsageError
 from tfdbg_triage.model.capture import Capture, Experiment
 from tfdbg_triage.model.diagnosis import Phase, RunUpPoint, When
+from tfdbg_triage.recorder.elsewhere import Elsewhere
 from tfdbg_triage.recorder.experiment import find_rows
 from tfdbg_triage.recorder.saving import RUN_UP_STEPS, describe, save
 from tfdbg_triage.recorder.stopping import Stop
@@ -67,6 +68,7 @@ class Session(Stepper):
         self._fatal: BaseException | None = None
         self._saved = False
         self._metrics = MetricVariables()
+        self._elsewhere = Elsewhere(self.follows_this_thread, self.following_here)
 
     @contextmanager
     def recording(self) -> Iterator[DumpWriter]:
@@ -80,6 +82,7 @@ class Session(Stepper):
             undo.enter_context(_flushing_on_sigterm(dump))
             undo.enter_context(self.following())
             gradients.tap(undo, lambda: dump.active, lambda *pair: self.step.gradients.append(pair))
+            self._elsewhere.install(undo)
             try:
                 yield dump
             except BaseException as error:
@@ -94,11 +97,13 @@ class Session(Stepper):
     def _admit_missed_step(self) -> None:
         """Without a sidecar, the diagnosis would advise the capture that has just been made."""
         followed = self._healthy and not self._seen and not self._guard.failed
+        nothing = Capture(0.0, 0.0, Experiment("not-run", "unseen-batch"))
         with Guard("the capture could not be completed"), using_op_callbacks():
             self._dump.flush()
             if not (self._saved or followed) and self._judge(self._dump.prefix) is not None:
-                unseen = Experiment("not-run", "unseen-batch")
-                sidecar.write(self._dump.prefix, Capture(0.0, 0.0, unseen))
+                sidecar.write(self._dump.prefix, nothing)
+            elif not self._saved and (where := self._elsewhere.unwatched(self._done["train"] > 0)):
+                sidecar.write(self._dump.prefix, replace(nothing, unwatched=where))
 
     def finished(self, step: RecordedStep) -> None:
         self._dump.flush()

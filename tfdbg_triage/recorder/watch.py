@@ -1,10 +1,8 @@
 """Training undumped, while keeping enough to go back and dump the one step that fails."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,74 +10,70 @@ import tensorflow as tf
 from tfdbg_triage.analysis.loss_scaling import SkipCounter
 from tfdbg_triage.model.capture import Experiment, Watched
 from tfdbg_triage.model.diagnosis import RunUpPoint, When
+from tfdbg_triage.recorder.course import Course, State
 from tfdbg_triage.recorder.experiment import find_rows
-from tfdbg_triage.recorder.outline import Results, find_harm
-from tfdbg_triage.recorder.saving import RUN_UP_STEPS, describe, save
+from tfdbg_triage.recorder.inspecting import Inspection
+from tfdbg_triage.recorder.journal import Fed, Journal
+from tfdbg_triage.recorder.outline import find_harm
+from tfdbg_triage.recorder.replaying import Outcome, Replay
+from tfdbg_triage.recorder.signs import Sign, Signs
 from tfdbg_triage.recorder.tf import batches, variables
-from tfdbg_triage.recorder.tf.dumping import DumpWriter
 from tfdbg_triage.recorder.tf.keras_steps import OneStep
-from tfdbg_triage.recorder.tf.owners import LossScaler, MetricVariables
+from tfdbg_triage.recorder.tf.owners import LossScaler, LossTracker
 from tfdbg_triage.recorder.tf.patching import Guard, notify, using_op_callbacks
-from tfdbg_triage.recorder.tf.step import RecordedStep
-from tfdbg_triage.recorder.tf.stepping import Stepper
-from tfdbg_triage.recorder.tf.variables import Census, Snapshot, finite_or_none, handle_id
+from tfdbg_triage.recorder.tf.tripwire import Tripwire
+from tfdbg_triage.recorder.tf.usage import Usage
+from tfdbg_triage.recorder.tf.variables import Census, Snapshot, handle_id
 
-Sign = Literal["loss", "state", "error"]
-Fed = Callable[[], tuple[list[Callable[[], Any]], int]]
-"""After a call: a getter for each batch that it took, and their size in bytes."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Kept:
-    get: Callable[[], Any]
-    first_of_call: When
-    offset: int
-    rates: list[Any]
-    """Callbacks change the learning rate between steps, where no replay would."""
-
-    @property
-    def batch(self) -> Any:
-        return self.get()
-
-    @property
-    def when(self) -> When:
-        first = self.first_of_call
-        batch = None if first.batch is None else first.batch + self.offset
-        return When(first.phase, (first.step or 0) + self.offset, first.epoch, batch)
+Remedy = Literal["go-back", "skip", "none"]
+_MOST_SKIPS_IN_A_ROW = 20
+_MOST_KINDS_DUMPED = 6
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    symptom: Sign | None
-    loss: float | None = None
-    weight_norm: float | None = None
-    spoiled: frozenset[int] = frozenset()
+class Bounds(NamedTuple):
+    steps: int
+    batch_bytes: int
+
+
+class Fault(NamedTuple):
+    when: When
+    dumped: str | None = None
+    """The prefix of its dump."""
+    skipped: bool = False
+    ruined: bool = False
+    """The variables could not be put back."""
 
 
 class Watch:
-    """Watches one step function. `failed` is set, and `dumped` if possible, once it has failed."""
+    """Watches one step function. It adds to `faults`, and is `over` after one not skipped."""
 
-    def __init__(self, root: Path, every: int, max_bytes: int, model: Any = None) -> None:
-        self._root, self._every, self._max_bytes = root, every, max_bytes
-        self._model = model
+    def __init__(
+        self,
+        root: Path,
+        bounds: Bounds,
+        diverged: Callable[[str], bool],
+        remedy: Remedy,
+        is_graph: bool,
+        model: Any = None,
+    ) -> None:
+        """`diverged` judges a dump, given its prefix.
+
+        With `is_graph`, each use of a variable is seen. Eager ops can read one unseen.
+        """
+        self._diverged = diverged
+        self._root, self._bounds, self._remedy = root, bounds, remedy
+        self._is_graph, self._model = is_graph, model
         self._guard = Guard("NanWatch has stopped watching, but training goes on")
         self._census: Census | None = None
-        self._used: set[int] | None = None
-        self._snapshot: Snapshot | None = None
-        self._rates: list[Any] = []
-        self._rates_before: list[Any] = []
-        self._last_call = 0
-        self._kept: list[_Kept] = []
-        self._bytes = 0
-        self._harmful_scalars: frozenset[int] = frozenset()
-        self._metrics = MetricVariables()
+        self._usage, self._journal, self._course = Usage(), Journal(), Course()
+        self._signs, self._tracker = Signs(model is not None), LossTracker(model)
+        self._tripwire: tuple[int, Tripwire] | None = None
         self._scaler: LossScaler | None = None
         self._skips, self._steps, self._was_skipped = SkipCounter(), 0, False
-        self._before_snapshot: _Kept | None = None
-        self._history: deque[RunUpPoint] = deque(maxlen=RUN_UP_STEPS)
-        self.failed = False
-        self.dumped: str | None = None
-        """The prefix of the dump."""
+        self._kinds: set[Hashable] = set()
+        self._dropped_in_a_row = 0
+        self.faults: list[Fault] = []
+        self.over = False
 
     def run(self, step: OneStep, batch: Any, when: When) -> Any:
         kept, size = batch, 0
@@ -93,237 +87,241 @@ class Watch:
 
     def run_call(self, step: OneStep, call: Callable[[], Any], fed: Fed, first: When) -> Any:
         """`call` makes one step or several, of which `step` can make any one again."""
-        self._step = step
-        if self.failed or self._guard.failed:
+        self._step, journal = step, self._journal
+        if self.over or self._guard.failed:
+            self._usage.close()
             return call()
-        is_first = self._census is None
+        is_first, changes, known = self._census is None, None, len(self._usage.in_steps)
         with self._guard:
-            if self._snapshot is None:
-                self._snapshot = Snapshot(self._watched())
-                self._rates = [v for v in self._snapshot.variables if "learning_rate" in v.name]
-            self._rates_before = [variables.read(rate) for rate in self._rates]
+            changes = self._begin_call()
         try:
-            outputs = self._first_call(call) if is_first else call()
+            with self._usage.step():
+                outputs = self._first_call(call) if is_first else call()
         except tf.errors.InvalidArgumentError as error:
-            with self._guard:
-                if self._keep(fed, first):
+            with self._guard, using_op_callbacks():
+                if journal.add(fed, first, changes, None):
                     self._investigate("error", error)
             raise
-        with self._guard:
-            if self._keep(fed, first):
-                if find_harm(Results(outputs)):
+        except BaseException:
+            self.check()  # No replay could repeat a step that was cut short.
+            raise
+        with self._guard, using_op_callbacks():
+            results = self._signs.results(outputs)
+            if journal.add(fed, first, changes, results.mean_loss):
+                if find_harm(results):
                     self._investigate("loss")
                 elif self._scaler:
                     self._count_skips(self._scaler.skipped())
-            is_full = len(self._kept) >= self._every or self._bytes >= self._max_bytes
-            if is_full or (is_first and self._misses_variables()):
+            steps, size = self._bounds
+            is_full = len(journal.entries) >= steps or journal.size >= size
+            if is_full or (len(self._usage.in_steps) > known and self._misses_variables()):
                 self.check()
         return outputs
 
+    def glance(self) -> None:
+        """Catch ruined weights now, where the next step's loss would be too late."""
+        if self.over or self._guard.failed or not self._journal.entries:
+            return
+        with self._guard, using_op_callbacks():
+            used = self._usage.in_steps
+            if self._tripwire is None or self._tripwire[0] != len(used):
+                floats = [
+                    v for v in self._watched() if v.dtype.is_floating and handle_id(v) in used
+                ]
+                # An optimizer's matrices spoil its weights too, and would treble the work.
+                trains = self._remedy != "skip" and any(v.trainable for v in floats)
+                chosen = [v for v in floats if v.trainable or not trains or len(v.shape) < 2]
+                self._tripwire = len(used), Tripwire(chosen)
+            if self._tripwire[1].tripped():
+                self.check()
+
     def check(self) -> None:
         """Look at the state now. If it is sound, the next step takes a new snapshot."""
-        if self.failed or self._snapshot is None or not self._kept:
+        start, entries = self._journal.start, self._journal.entries
+        if self.over or self._guard.failed or start is None:
             return
-        with self._guard:
-            spoiled, weight_norm = self._snapshot.survey()
-            if self._harm_from(None, spoiled):
-                self._investigate("state")
-                return
-            last = self._kept[-1]
-            self._history.append(RunUpPoint(last.when.step or 0, weight_norm=weight_norm))
-            self._snapshot, self._kept, self._bytes = None, [], 0
-            self._before_snapshot = _Kept(lambda batch=last.batch: batch, last.when, 0, [])  # type: ignore[misc]
+        with self._guard, using_op_callbacks():
+            if entries:
+                spoiled, weight_norm = start.only(self._usage.in_steps).survey()
+                if self._signs.of(self._signs.results(None), spoiled):
+                    self._investigate("state")
+                    return
+                mean = self._tracker.mean_since(self._mark, None)
+                losses = [e.loss for e in entries if e.loss is not None] if mean is None else [mean]
+                end = RunUpPoint(entries[-1].when.step or 0, weight_norm=weight_norm)
+                if self._remedy != "none":
+                    self._course.add_stretch(State(start, entries[0].when), end, losses)
+                self._dropped_in_a_row = 0
+            self._journal.turn_page(len(entries))
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """Training is over, so a loss scaler that is still skipping never found its scale."""
-        with self._guard:
+        with self._guard, using_op_callbacks():
             self._weigh_skips(ended=True)
+        self._usage.close()
+
+    def _begin_call(self) -> Snapshot | None:
+        """Returns the variables that something else has changed since the last call."""
+        changed, start = self._usage.changed(), self._journal.start
+        if start is None:
+            with using_op_callbacks():
+                self._journal.start, self._mark = Snapshot(self._watched()), self._tracker.mark()
+            return None
+        if self._is_graph:
+            changed &= self._usage.in_steps
+        return Snapshot(start.only(changed).variables) if changed else None
+
+    def _first_call(self, call: Callable[[], Any]) -> Any:
+        """It may build the model and the optimizer, whose first values a replay needs."""
+        census, start = self._census, self._journal.start
+        if census is None or start is None:
+            return call()
+
+        def follow(variable: Any) -> None:
+            census.add(variable)
+            start.add(variable)
+
+        with variables.on_new_variables(follow):
+            outputs = call()
+        with self._guard, using_op_callbacks():
+            self._scaler = LossScaler.among(self._usage.in_steps, self._model)
+            self._journal.start = start.only(map(handle_id, self._watched()))
+        return outputs
+
+    def _misses_variables(self) -> bool:
+        """One whose first value comes from the batch had none before the step."""
+        start = self._journal.start
+        return start is not None and len(start.variables) < len(self._watched())
+
+    def _watched(self) -> list[Any]:
+        # A function may use other variables when it is traced anew; Keras's cannot.
+        used = self._usage.in_steps if self._is_graph and self._model is not None else ()
+        self._census = self._census or Census()
+        return [v for v in self._census() if not used or handle_id(v) in used]
 
     def _count_skips(self, skipped: bool) -> None:
         """Only a call's last step is seen. If two calls in a row end in a skip, all between did."""
-        call = self._kept[-self._last_call :]
+        call = self._journal.entries[-self._journal.last_call :]
         self._steps = (call[-1].when.step or 0) + 1
-        for kept in (call if self._was_skipped else call[-1:]) if skipped else ():
-            self._skips.add(kept.when)
+        for entry in (call if self._was_skipped else call[-1:]) if skipped else ():
+            self._skips.add(entry.when)
         self._was_skipped = skipped
         if skipped:
             self._weigh_skips(ended=False)
 
     def _weigh_skips(self, ended: bool) -> None:
-        skips, last = (
-            self._skips.total(self._steps, ended),
-            self._kept[-1] if self._kept else self._before_snapshot,
-        )
-        if self.failed or skips is None or not skips.harmful or last is None:
+        skips = self._skips.total(self._steps, ended)
+        last = self._journal.before(len(self._journal.entries))
+        if self.over or skips is None or not skips.harmful or last is None:
             return
-        self.failed, present = True, Snapshot(self._watched())
+        self.over, present = True, Snapshot(self._watched())
+        self.faults.append(Fault(skips.since))
         try:
-            dump, step, _ = self._dump_step(last.batch)
-            save(
-                dump,
-                step,
-                Experiment("not-run", "harm-is-inside"),
-                (),
-                None,
-                Watched(last.when, "skips", True, skips),
-            )
+            inspection = self._inspect(last.batch())
+            watched = Watched(last.when, "skips", True, skips)
+            inspection.save(watched, Experiment("not-run", "harm-is-inside"))
+            self.faults[-1] = Fault(skips.since, inspection.dump.prefix)
         finally:
             present.restore()
 
-    def _keep(self, fed: Fed, first: When) -> int:
-        getters, size = fed()
-        self._bytes += size
-        self._last_call = len(getters)
-        self._kept += [_Kept(get, first, at, self._rates_before) for at, get in enumerate(getters)]
-        return len(getters)
+    def _inspect(self, batch: Any) -> Inspection:
+        assert self._census is not None
+        return Inspection(self._root, self._census, self._step, batch, self._model is not None)
 
-    def _first_call(self, call: Callable[[], Any]) -> Any:
-        """It may build the model and the optimizer, whose first values a replay needs."""
-        census, snapshot = self._census, self._snapshot
-        if census is None or snapshot is None:
-            return call()
-
-        def follow(variable: Any) -> None:
-            census.add(variable)
-            snapshot.add(variable)
-
-        with variables.on_new_variables(follow), variables.noting_use() as used:
-            outputs = call()
-        with self._guard:
-            self._scaler = LossScaler.among(used, self._model)
-        # Python code may use other variables in other steps; a Keras graph cannot.
-        if self._model is not None and not self._model.run_eagerly:
-            self._used, self._snapshot = used, snapshot.only(used)
-        self._rates += [
-            v for v in snapshot.variables if "learning_rate" in v.name and not self._rates
-        ]
-        return outputs
-
-    def _misses_variables(self) -> bool:
-        """One whose first value comes from the batch had none before the step."""
-        held = self._snapshot.variables if self._snapshot else []
-        return len(held) < len(self._watched())
-
-    def _watched(self) -> list[Any]:
-        self._census = self._census or Census()
-        return [v for v in self._census() if not self._used or handle_id(v) in self._used]
-
-    def _attempt(self, before: Snapshot, batch: Any) -> _Outcome:
+    def _investigate(self, sign: Sign, error: Any = None) -> None:
+        journal, course = self._journal, self._course
+        assert journal.start is not None
+        last = len(journal.entries) - 1
+        self.over = True
+        self.faults.append(Fault(journal.entries[last].when, ruined=self._remedy != "none"))
+        if not self._kinds:
+            what = "a step raised an error" if error else f"the {sign} is not finite"
+            notify(f"{what} by {journal.entries[last].when}; replaying {last + 1} steps")
+        final, left = Snapshot(journal.start.variables), None
         try:
-            outputs = self._step(batch)
-        except tf.errors.InvalidArgumentError:
-            return _Outcome("error")
-        spoiled, weight_norm = before.survey()
-        loss = Results(outputs).loss
-        return _Outcome(
-            self._harm_from(outputs, spoiled),
-            None if loss is None else float(loss.mean()),
-            weight_norm,
-            frozenset(map(handle_id, self._metrics.split(spoiled)[0])),
-        )
-
-    def _harm_from(self, outputs: Any, spoiled: list[Any]) -> Sign | None:
-        state, metrics = self._metrics.split(spoiled)
-        # A lone number, such as a running total, counts as a metric until a step is seen to use it.
-        totals = [
-            v
-            for v in state
-            if not (v.trainable or v.shape.rank or handle_id(v) in self._harmful_scalars)
-        ]
-        state = [v for v in state if all(v is not total for total in totals)]
-        kinds = {harm.kind for harm in find_harm(Results(outputs), state, [*metrics, *totals])}
-        return "loss" if kinds - {"variable"} else "state" if kinds else None
-
-    def _replay(self, watched: list[Any]) -> tuple[int, Snapshot, _Outcome]:
-        """Go on from the snapshot to the first step that fails, or else the last."""
-        stored = None
-        for position, kept in enumerate(self._kept):
-            for rate, value in zip(self._rates, () if kept.offset else kept.rates, strict=False):
-                variables.write(rate, value)
-            if self._model is not None:
-                self._model.reset_metrics()  # Its logs are otherwise the epoch's running means.
-            before = Snapshot(watched)
-            outcome = self._attempt(before, kept.batch)
-            loss = finite_or_none(outcome.loss)
-            self._history.append(RunUpPoint(kept.when.step or 0, loss, outcome.weight_norm))
-            if outcome.symptom and stored:
-                # An earlier step spoiled a scalar. It is to blame if undoing that cures this step.
-                earlier, its_before, scalars = stored
-                before.restore()
-                its_before.only(scalars).restore()
-                if not self._attempt(before, kept.batch).symptom:
-                    self._harmful_scalars = scalars
-                    return earlier, its_before, _Outcome("state")
-            if outcome.symptom or kept is self._kept[-1]:
-                return position, before, outcome
-            if outcome.spoiled and not stored:
-                stored = position, before, outcome.spoiled
-        raise AssertionError
-
-    def _investigate(self, symptom: Sign, error: Any = None) -> None:
-        assert self._snapshot is not None
-        self.failed = True
-        last = len(self._kept) - 1
-        what = "a step raised an error" if error else f"the {symptom} is not finite"
-        notify(f"{what} by {self._kept[last].when}; replaying {last + 1} steps")
-        watched = self._snapshot.variables
-        final = Snapshot(watched)
-        left = final  # What the program is left with, should anything below go wrong.
-        try:
-            self._snapshot.restore()
-            position, before, outcome = self._replay(watched)
-            # The run's own loss was finite until its last step, so an earlier one is news.
-            replayed = outcome.symptom == "state" or (
-                outcome.symptom is not None and (position == last or self._last_call > 1)
-            )
-            position = position if replayed else last
-            when = self._kept[position].when
-            if not replayed and (symptom == "state" or (not error and self._last_call > 1)):
+            replay = Replay(self._step, journal, self._signs, self._tracker)
+            position, before, outcome = replay.to_first_fault()
+            course.points += replay.points[: position + 1]
+            when = journal.entries[position].when
+            left = State(before, when)
+            if not outcome.sign and (sign == "state" or (not error and journal.last_call > 1)):
                 when = When(when.phase)
-            self._record(position, before, Watched(when, symptom, replayed), error)
-            left = before
+            self.faults[-1] = Fault(when)
+            helps, diverged = not (error or position < last), False
+            with Guard("the failing step could not be dumped"):
+                watched = Watched(when, sign, outcome.sign is not None)
+                helps &= self._record(replay, position, before, outcome, watched, error)
+                # A loss may grow for other reasons, so it takes the diagnosis to give up training.
+                if course.grows and (dumped := self.faults[-1].dumped) and self._diverged(dumped):
+                    calm = self._calm_state(replay, position) if self._remedy != "none" else None
+                    left, helps, diverged = calm or left, False, calm is not None
+            self._dropped_in_a_row = 1 if position else self._dropped_in_a_row + 1
+            if self._remedy == "skip" and helps and self._dropped_in_a_row <= _MOST_SKIPS_IN_A_ROW:
+                self.faults[-1], self.over = self.faults[-1]._replace(skipped=True), False
+                course.points.pop()
+            if self._remedy != "none":
+                notify(_what_was_done(left.before, not self.over, diverged, replay.is_exact))
+            journal.turn_page(position)
         finally:
-            left.restore()
-            self._snapshot, self._kept = None, []
-        if self._model is not None:  # Its History should still show the NaN.
-            with variables.noting_use() as metrics:
-                self._model.reset_metrics()
-            final.only(metrics).restore()
+            self._leave(final, left)
 
-    def _record(self, position: int, before: Snapshot, watched: Watched, error: Any) -> None:
-        batch = self._kept[position].batch
-        previous = self._kept[position - 1] if position else self._before_snapshot
+    def _calm_state(self, replay: Replay, position: int) -> State | None:
+        calm = self._course.last_calm([point.loss for point in replay.points[:position]])
+        if calm is None:
+            return self._course.calm
+        return State(replay.state_before(calm), self._journal.entries[calm].when)
+
+    def _leave(self, final: Snapshot, left: State | None) -> None:
+        """What the steps never use stays as the program left it."""
+        final.restore()
+        if left and self._remedy != "none":
+            left.snapshot.only(self._usage.in_steps).restore()
+            if self.over and self._model is not None:  # Its History should still show the NaN.
+                metrics = self._signs.metrics.split(final.variables)[1]
+                final.only(map(handle_id, metrics)).restore()
+
+    def _record(
+        self,
+        replay: Replay,
+        position: int,
+        before: Snapshot,
+        outcome: Outcome,
+        watched: Watched,
+        error: Any,
+    ) -> bool:
+        """Dump the first fault of each kind. Returns whether another batch could do better."""
+        batch, previous = self._journal.entries[position].batch(), self._journal.before(position)
+        arrays = batches.float_arrays(batches.data_of(batch))
+        finite = tuple(np.isfinite(array).all() for array in arrays)
+        kind = outcome.sign, outcome.spoiled, finite, self._course.grows
+        if self._remedy == "skip" and (
+            kind in self._kinds or len(self._kinds) >= _MOST_KINDS_DUMPED
+        ):
+            return True
+        self._kinds.add(kind)
 
         def fails(inputs: list[Any]) -> bool:
             before.restore()
-            return self._attempt(before, batches.with_data(batch, inputs)).symptom is not None
+            return replay.attempt(before, batches.with_data(batch, inputs)).sign is not None
 
         before.restore()
-        dump, step, raised = self._dump_step(batch)
-        experiment = Experiment("not-reproduced")
+        inspection, experiment = self._inspect(batch), Experiment("not-reproduced")
+        self.faults[-1] = self.faults[-1]._replace(dumped=inspection.dump.prefix)
         if watched.replayed:
-            healthy = None if previous is None else batches.data_of(previous.batch)
+            healthy = previous and batches.data_of(previous.batch())
             experiment = find_rows(fails, batches.data_of(batch), healthy)
-        history = [
-            p for p in self._history if watched.replayed and p.step <= (watched.when.step or 0)
-        ]
-        error = error or raised
-        save(dump, step, experiment, history, error and describe(error, watched.when), watched)
+        inspection.save(watched, experiment, list(self._course.points) * watched.replayed, error)
+        return experiment.outcome != "any-batch"
 
-    def _dump_step(self, batch: Any) -> tuple[DumpWriter, RecordedStep, Any]:
-        dump, stepper, raised = DumpWriter(self._root), Stepper(self._census), None
-        self.dumped = dump.prefix
-        # Keras fetches its batches, and the dump shows bad data at the op that delivers it.
-        is_fetched = self._model is not None
-        shared = batches.is_shared_out(batch)
-        source = iter(tf.data.Dataset.from_tensors(batch)) if is_fetched and not shared else None
-        with dump.recording(), stepper.following(), stepper.uncut():
-            batch = next(source) if source else batch
-            with using_op_callbacks():
-                stepper.step.feed(batch, "iterator" if is_fetched else "arguments")
-            try:
-                self._step(batch)
-            except tf.errors.OpError as error:
-                raised = error
-        stepper.step.end()
-        return dump, stepper.step, raised
+
+def _what_was_done(before: When, skipped: bool, diverged: bool, is_exact: bool) -> str:
+    done = (
+        f"skipped the batch of {before}"
+        if skipped
+        else f"the variables are back as they were before {before}"
+        + ", when the loss had not yet taken off" * diverged
+    )
+    return done + (
+        "; the values are a replay's, which differs from the run, as with unseeded random ops"
+        * (not is_exact)
+    )

@@ -1,5 +1,9 @@
 """`capture`, `NanWatch` and `rerun` on hand-written loops."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -268,11 +272,11 @@ def test_a_failure_that_does_not_replay_is_admitted_and_its_batch_kept(tmp_path)
 
 def test_the_batches_kept_stay_within_their_bound(tmp_path):
     step, _ = learner(log_of_sum)
-    watcher = watch.Watch(tmp_path, every=100, max_bytes=250)
+    watcher = watch.Watch(tmp_path, watch.Bounds(100, 250), bool, "go-back", is_graph=True)
     held = []
     for batch in batched(numbers()):
         watcher.run(step, batch, When("train", 0))
-        held.append(len(watcher._kept))
+        held.append(len(watcher._journal.entries))
     assert held == [1, 2, 0, 1, 2, 0]
 
 
@@ -285,3 +289,23 @@ def test_misuse_is_refused_before_any_training(tmp_path):
         tfdbg_triage.capture(tmp_path).__enter__()
     with pytest.raises(UsageError, match="no saved batch"):
         tfdbg_triage.rerun(tmp_path, print)
+
+
+def test_training_in_a_thread_that_is_not_followed_is_not_called_clean(tmp_path):
+    with tfdbg_triage.capture(tmp_path) as recording, ThreadPoolExecutor(1) as threads:
+        step, _ = learner(log_of_sum)
+        step(numbers())
+        threads.submit(learner(log_of_sum)[0], numbers(3)).result()
+    assert (recording.diagnosis.verdict, recording.diagnosis.gaps[0].reason) == (
+        "inconclusive",
+        "thread",
+    )
+
+
+@pytest.mark.parametrize(("trains", "verdict"), [(True, "clean"), (False, "inconclusive")])
+def test_a_child_process_may_be_doing_the_training(tmp_path, trains, verdict):
+    with tfdbg_triage.capture(tmp_path) as recording:
+        step = learner(log_of_sum)[0] if trains else log_of_sum
+        subprocess.run([sys.executable, "-c", ""], check=True)
+        list(map(step, batched(numbers())))
+    assert recording.diagnosis.verdict == verdict

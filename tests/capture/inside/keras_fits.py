@@ -1,5 +1,7 @@
 """`capture`, `NanWatch` and `rerun` on `fit`. Run once for each generation of Keras."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -243,3 +245,10 @@ def test_rows_are_numbered_across_replicas(tmp_path, watching):
     found = tfdbg_triage.first_nan(tmp_path)
     assert (found.origin.op_type, found.when.step, found.rows) == ("RealDiv", 3, (1, 6))
     np.testing.assert_array_equal(saved(tmp_path).features[0].values, table(25, 30)[0][24:32])
+
+
+def test_a_fit_in_another_thread_is_captured(tmp_path):
+    with tfdbg_triage.capture(tmp_path) as recording, ThreadPoolExecutor(1) as threads:
+        threads.submit(build().fit, *table(43), **QUIETLY).result()
+        pytest.fail("training should have been stopped")
+    assert (recording.diagnosis.when.step, recording.diagnosis.rows) == (5, (3,))

@@ -155,14 +155,27 @@ class Stepwise:
         return logs
 
 
-def fetch_eagerly(undo: ExitStack, run: Callable[[Phase, OneStep, Any], Any]) -> None:
-    """Patch every Keras that is imported before `undo` closes."""
+def _patch_each_keras(undo: ExitStack, patch: Callable[[ExitStack, Any], None]) -> None:
+    """Give `patch` the `Model` of every Keras that is imported before `undo` closes."""
     is_open = [True]
     undo.callback(is_open.clear)
     later = undo.enter_context(ExitStack())
 
+    def imported(module: Any) -> None:
+        if is_open:
+            patch(later, module.Model)
+
+    for name in _MODEL_MODULES:
+        wrapt.register_post_import_hook(imported, name)
+
+
+def around_fit(undo: ExitStack, wrapper: Callable[..., Any]) -> None:
+    _patch_each_keras(undo, lambda later, model_class: wrap(later, model_class, "fit", wrapper))
+
+
+def fetch_eagerly(undo: ExitStack, run: Callable[[Phase, OneStep, Any], Any]) -> None:
     def make_function(
-        kind: str, original: Callable[..., Any], model: Any, *a: Any, **k: Any
+        later: ExitStack, kind: str, original: Callable[..., Any], model: Any, *a: Any, **k: Any
     ) -> Any:
         name = f"{kind}_function"
         result = original(model, *a, **k)
@@ -177,15 +190,13 @@ def fetch_eagerly(undo: ExitStack, run: Callable[[Phase, OneStep, Any], Any]) ->
         later.callback(_put_back, weakref.ref(model), name)
         return stepwise
 
-    def patch(module: Any) -> None:
-        if is_open:
-            for kind in PHASES:
-                maker = functools.partial(make_function, kind)
-                wrap(later, module.Model, f"make_{kind}_function", maker)
-            wrap(later, module.Model, "predict", _predict_singly)
+    def patch(later: ExitStack, model_class: Any) -> None:
+        for kind in PHASES:
+            maker = functools.partial(make_function, later, kind)
+            wrap(later, model_class, f"make_{kind}_function", maker)
+        wrap(later, model_class, "predict", _predict_singly)
 
-    for name in _MODEL_MODULES:
-        wrapt.register_post_import_hook(patch, name)
+    _patch_each_keras(undo, patch)
 
 
 def _put_back(reference: Callable[[], Any], name: str) -> None:

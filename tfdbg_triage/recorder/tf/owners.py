@@ -76,3 +76,21 @@ class LossScaler:
             return False
         before, self._last_scale = self._last_scale, float(self._scale.numpy())
         return self._last_scale <= before
+
+
+class LossTracker:
+    """Keras logs the epoch's running mean. Its total and its count give the loss of any stretch."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def mark(self) -> tuple[float, float]:
+        metrics = self._model.metrics if self._model is not None else ()
+        for metric in metrics:
+            if metric.name == "loss" and hasattr(metric, "total") and hasattr(metric, "count"):
+                return float(metric.total.numpy()), float(metric.count.numpy())
+        return 0, 0
+
+    def mean_since(self, mark: tuple[float, float], otherwise: float | None) -> float | None:
+        total, count = (now - then for now, then in zip(self.mark(), mark, strict=True))
+        return total / count if count > 0 else otherwise

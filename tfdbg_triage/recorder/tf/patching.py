@@ -28,6 +28,12 @@ def op_callbacks() -> list[Any]:
     return callbacks
 
 
+def add_op_callback(callback: Any) -> None:
+    if callback not in op_callbacks():
+        execute.execute = execute.execute_with_callbacks  # As TensorFlow does, for good.
+        op_callbacks().append(callback)
+
+
 @contextmanager
 def using_op_callbacks(*callbacks: Any) -> Iterator[None]:
     """With no callbacks, whatever runs inside stays out of the dump."""

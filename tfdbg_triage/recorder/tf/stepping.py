@@ -38,6 +38,7 @@ class Stepper:
         self._census = census or Census()
         self._thread = threading.get_ident()
         self._on_op = op_callback(self._note_op)
+        self._callbacks = patching.op_callbacks()
         self._depth = 0
         self._fetching = False
         self.step = RecordedStep(Snapshot())
@@ -65,6 +66,22 @@ class Stepper:
             wrap(undo, ops._EagerTensorBase, "_copy", self._on_copy)
             keras_steps.fetch_eagerly(undo, self._on_keras_step)
             yield
+
+    def follows_this_thread(self) -> bool:
+        """A strategy's replica threads are followed too."""
+        return threading.get_ident() == self._thread or self._on_op in patching.op_callbacks()
+
+    @contextmanager
+    def following_here(self) -> Iterator[None]:
+        """In another thread, and meanwhile not in the first, whose ops would mingle."""
+        thread, home, callbacks = self._thread, self._callbacks, self._callbacks[:]
+        home.clear()
+        self._thread = threading.get_ident()
+        try:
+            with using_op_callbacks(*callbacks):
+                yield
+        finally:
+            self._thread, home[:] = thread, callbacks
 
     def cut(self) -> None:
         """End the step under way, and begin the next."""

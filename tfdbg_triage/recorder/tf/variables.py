@@ -19,9 +19,6 @@ from tfdbg_triage.model.capture import Weight
 from tfdbg_triage.recorder.tf.batches import to_numpy
 from tfdbg_triage.recorder.tf.patching import (
     Guard,
-    Made,
-    op_callback,
-    op_callbacks,
     using_op_callbacks,
     wrap,
 )
@@ -43,19 +40,6 @@ def _is_variable(candidate: Any) -> bool:
 
 def live_variables() -> list[Any]:
     return [candidate for candidate in gc.get_objects() if _is_variable(candidate)]
-
-
-@contextmanager
-def noting_use() -> Iterator[set[int]]:
-    """Collect the handle ids of the variables that the block reads or writes."""
-    used: set[int] = set()
-
-    def note(op: Made) -> None:
-        eager = (tensor for tensor in op.inputs if isinstance(tensor, EagerTensor))
-        used.update(tensor._id for tensor in eager if tensor.dtype == tf.resource)
-
-    with using_op_callbacks(op_callback(note), *op_callbacks()):
-        yield used
 
 
 def read(variable: Any) -> Any:
@@ -90,6 +74,11 @@ class Snapshot:
     @property
     def variables(self) -> list[Any]:
         return [self._held[key][0] for key in sorted(self._held)]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(v.dtype.size * math.prod(value.shape) for v, value in self._held.values())
 
     def only(self, ids: Iterable[int]) -> "Snapshot":
         narrowed = Snapshot()

@@ -139,10 +139,20 @@ _GAPS: dict[tuple[str, str | None], tuple[str, str | None]] = {
         _AGAIN,
     ),
     ("unreadable-capture", None): ("{error}", None),
+    ("unwatched", "thread"): (
+        "Another thread ran steps that were not recorded. Of other threads, only one `fit` at a "
+        "time is followed.",
+        "Put `with tfdbg_triage.capture(logdir):` around the training, inside that thread.",
+    ),
+    ("unwatched", "process"): (
+        "The program started another process and did not train in its own. What that process "
+        "did is not recorded.",
+        "Put `with tfdbg_triage.capture(logdir):` around the training, inside that process.",
+    ),
     ("replay-differs", None): (
         "Replaying from the last snapshot did not fail in the same way. Random ops with hidden "
-        "state (such as Keras 2's dropout) and changes made between steps are not replayed. The "
-        "last batch was saved.",
+        "state (such as Keras 2's dropout) and Python's own state are not replayed. The last "
+        "batch was saved.",
         "Record the run itself with `tfdbg-triage run`.",
     ),
     ("replay-differs", "when-dumped"): (
