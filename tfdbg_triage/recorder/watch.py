@@ -133,7 +133,7 @@ class Watch:
                 chosen = [v for v in floats if v.trainable or not trains or len(v.shape) < 2]
                 self._tripwire = len(used), Tripwire(chosen)
             if self._tripwire[1].tripped():
-                self.check()
+                self._survey()
 
     def check(self) -> None:
         """Look at the state now. If it is sound, the next step takes a new snapshot."""
@@ -142,9 +142,8 @@ class Watch:
             return
         with self._guard, using_op_callbacks():
             if entries:
-                spoiled, weight_norm = start.only(self._usage.in_steps).survey()
-                if self._signs.of(self._signs.results(None), spoiled):
-                    self._investigate("state")
+                weight_norm = self._survey()
+                if self.over or self._journal.start is None:
                     return
                 mean = self._tracker.mean_since(self._mark, None)
                 losses = [e.loss for e in entries if e.loss is not None] if mean is None else [mean]
@@ -159,6 +158,14 @@ class Watch:
         with self._guard, using_op_callbacks():
             self._weigh_skips(ended=True)
         self._usage.close()
+
+    def _survey(self) -> float | None:
+        """Investigate if the state is harmed. Returns the weights' norm."""
+        assert self._journal.start is not None
+        spoiled, weight_norm = self._journal.start.only(self._usage.in_steps).survey()
+        if self._signs.of(self._signs.results(None), spoiled):
+            self._investigate("state")
+        return weight_norm
 
     def _begin_call(self) -> Snapshot | None:
         """Returns the variables that something else has changed since the last call."""
@@ -275,7 +282,10 @@ class Watch:
         """What the steps never use stays as the program left it."""
         final.restore()
         if left and self._remedy != "none":
-            left.snapshot.only(self._usage.in_steps).restore()
+            used = self._usage.in_steps  # A first step that raised has shown none.
+            (restored := left.snapshot.only(used) if used else left.snapshot).restore()
+            if restored.survey()[1] is None:  # Something else had spoiled them before the step.
+                self.faults[-1] = self.faults[-1]._replace(ruined=True)
             if self.over and self._model is not None:  # Its History should still show the NaN.
                 metrics = self._signs.metrics.split(final.variables)[1]
                 final.only(map(handle_id, metrics)).restore()

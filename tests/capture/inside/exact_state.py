@@ -184,6 +184,21 @@ def test_a_checkpoint_never_holds_ruined_weights(tmp_path, saves):
     assert len(saved) >= 2 and all(saved)
 
 
+def test_weights_that_a_callback_spoiled_are_blamed_and_not_saved(tmp_path):
+    def spoil(batch, logs):
+        if batch == 5:
+            model.set_weights([np.array([[np.nan], [1], [1], [1]])])
+
+    model, watch, path = linear(), tfdbg_triage.NanWatch(tmp_path), tmp_path / "last.weights.h5"
+    saver = keras.callbacks.ModelCheckpoint(str(path), save_weights_only=True)
+    spoiler = keras.callbacks.LambdaCallback(on_batch_begin=spoil)
+
+    model.fit(batches(8), callbacks=[saver, spoiler, watch], **FIT)
+
+    assert (watch.diagnosis.cause.kind, watch.diagnosis.when.step) == ("bad-weights", 5)
+    assert not path.exists()
+
+
 def test_the_backup_of_a_stopped_run_is_kept_and_that_of_a_finished_one_is_not(tmp_path):
     backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
     fit = {"callbacks": [backup, tfdbg_triage.NanWatch(tmp_path / "logs")], "epochs": 3, **FIT}
