@@ -212,7 +212,7 @@ def test_a_new_type_is_refused_until_it_is_listed():
 
 def test_every_listed_field_exists():
     homes = ("model.diagnosis", "model.capture", "explore.report", "explore.step_table")
-    homes += ("explore.survey", "explore.backtrace", "tfdbg2.pack.index")
+    homes += ("model.watching", "explore.survey", "explore.backtrace", "tfdbg2.pack.index")
     types = {k: v for home in homes for k, v in vars(import_module(f"tfdbg_triage.{home}")).items()}
     messages = {**Event.DESCRIPTOR.file.message_types_by_name, "Location": Location.DESCRIPTOR}
 

@@ -124,6 +124,14 @@ class Run:
             )
         return frames.batch(capture.features, self.diagnosis.rows or ())
 
+    def magnitudes(self) -> DataFrame:
+        """For a watched run: the loss, the learning rate and each layer's sizes, step by step."""
+        from tfdbg_triage.views import frames
+
+        if (log := self._examination.recording.program.log) is None:
+            raise UsageError("Only a run under `run`, `capture` or NanWatch has magnitudes.")
+        return frames.magnitudes(log.magnitudes)
+
     # Figures
 
     def plot_spread(self) -> Figure:

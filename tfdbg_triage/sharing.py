@@ -145,6 +145,12 @@ def _if_values(otherwise: object) -> Cleaner:
     return lambda value, _, sharing: value if sharing.values else otherwise
 
 
+def _magnitudes(all_series: tuple[Any, ...], _: object, sharing: Sharing) -> tuple[Any, ...]:
+    """A first layer's greatest activation may be one of the data's own values."""
+    kept = (series for series in all_series if sharing.values or series.figure != "activation")
+    return shareable(tuple(kept), sharing)
+
+
 def _run_name(name: str, _: object, sharing: Sharing) -> str:
     return sharing.alias("run", name)
 
@@ -200,8 +206,8 @@ def _listed(as_they_are: str = "", **cleaned: Cleaner) -> dict[str, Cleaner | No
 FIELDS = {
     # A diagnosis
     "Facts": _listed(
-        "schema_version verdict run origin when cause inputs rows run_up damage spread "
-        "skipped_updates further_faults harmless gaps finding fault in_a_step inputs_basis "
+        "schema_version verdict run origin when cause inputs rows columns run_up damage spread "
+        "skipped_updates watch further_faults harmless gaps finding fault in_a_step inputs_basis "
         "rows_basis rows_obstacle next_action",
         row_values=_if_values(()),
     ),
@@ -228,6 +234,8 @@ FIELDS = {
     "Input": _listed("index name evidence path candidates"),
     "Damage": _listed("kind when evidence owner line in_optimizer through"),
     "Skips": _listed("count steps since harmful"),
+    "Watch": _listed("looked_inside skipped_batches alarms"),
+    "Alarm": _listed("kind step value reference layer figure dtype"),
     "Fault": _listed("origin when cause"),
     "HarmlessSource": _listed("op first steps absorbed_by reached_metric metric cause"),
     "Gap": _listed("kind limits_verdict reason details", worker=_worker),
@@ -253,12 +261,12 @@ FIELDS = {
     ),
     "KeptSpan": _listed(
         "when is_step fetched batches steps_before ended executions traces call_stops open_calls "
-        "shares_call_with_next cut_short incomplete lacks_executions after_a_loss"
+        "shares_call_with_next cut_short incomplete lacks_executions after_a_loss look"
     ),
     "StepCount": _listed("phase count"),
     "Capture": _listed(
         "started ended experiment features fed_by scopes history raised watched xla_turned_off "
-        "after_fault unwatched",
+        "after_fault unwatched log steps_before",
         layout=_if_values(None),
     ),
     "Feature": _listed(
@@ -267,7 +275,19 @@ FIELDS = {
         row_splits=_if_values(()),
         indices=_if_values(None),
     ),
-    "Experiment": _listed("outcome reason rows curing carrying reruns"),
+    "Experiment": _listed("outcome reason rows curing carrying reruns columns"),
+    "WatchLog": _listed(
+        "steps looks checked_setup ending skips skipped_batches alarms unsearched_pipeline "
+        "unseen_symptoms",
+        magnitudes=_magnitudes,
+    ),
+    # The greatest magnitude in a tensor of the batch is one of the batch's values.
+    "Look": _listed(
+        "when is_step position executions traces runs operands scopes tensors",
+        largest=_if_values(None),
+        values=_if_values(None),
+    ),
+    "Series": _listed("figure layer dtype steps values"),
     "Watched": _listed("when symptom replayed skips"),
     "Raised": _listed(
         "when valid_labels",

@@ -78,7 +78,7 @@ def test_a_failed_write_leaves_nothing_behind(files, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, _: header.update(version=3), "Upgrade"),
+        (lambda header, _: header.update(version=4), "Upgrade"),
         (lambda header, _: header["content"].update(started="soon"), "damaged"),
         (lambda header, _: header["content"].pop("experiment"), "damaged"),
         (lambda _, arrays: arrays.update(array_0=np.array([print], object)), "damaged"),

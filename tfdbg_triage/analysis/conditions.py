@@ -134,8 +134,8 @@ class Conditions:
 
     @property
     def follows_undumped_steps(self) -> bool:
-        watched = self.capture and self.capture.watched
-        return bool(watched and watched.when.step)
+        watched = self.capture and (self.capture.watched or self.capture.log)
+        return bool(watched and self.finding.step.when.step)
 
 
 def _reaches_where(tensors: list[Tensor]) -> bool:

@@ -40,7 +40,7 @@ class DamageList:
         return Damage(
             "variable",
             when=when,
-            evidence="observed" if seen else "inferred",
+            evidence="observed" if seen or step.is_observed else "inferred",
             owner=None if in_optimizer else place.layer,
             line=place.source.line if place.source and not (in_optimizer or place.layer) else None,
             in_optimizer=in_optimizer,

@@ -107,7 +107,7 @@ def _variables(step: Step, lineages: Lineages) -> Iterator[Harm]:
     for op in step.ops:
         if op.role is Role.WRITE and op.state and op.state not in step.metrics:
             lineage = lineages.of.get(op.state)
-            written = lineage and any(map(_is_bad_to_store, op.inputs[1:]))
+            written = lineage and (op.state.observed or any(map(_is_bad_to_store, op.inputs[1:])))
             if lineage and written and lineage.planted and op.kind != "assign":
                 lineage = lineages.blame_arithmetic(op.state)
             # Loading or storing a value is not yet harm; using it may be.

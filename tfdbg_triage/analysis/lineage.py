@@ -55,6 +55,8 @@ class Lineages:
             return self._explain_opaque(op, tensor, tensor)
         if op.kind in ("constant", "restore"):
             return _born(Birth.PLANTED if masks.looks_deliberate(tensor) else Birth.WEIGHTS, tensor)
+        if op.role is Role.WRITE and op.step.is_observed and not suspects:
+            return _born(Birth.MADE, tensor)
         suspects = self._relevant(tensor, suspects)
         harmful = [operand for operand in suspects if not self.of[operand].planted]
         if any(operand.bad for operand in harmful) or (
@@ -185,7 +187,11 @@ class Lineages:
     def _explain_state(self, read: Op, state: Tensor, tensor: Tensor) -> Lineage | None:
         """The last write had nothing known to be bad, yet the variable now is."""
         writer, history = state.op, self._history
-        if writer.role is not Role.WRITE or read.variable in history.ruined:
+        if (
+            writer.role is not Role.WRITE
+            or writer.step.is_observed
+            or read.variable in history.ruined
+        ):
             return None
         if self._reads_a_spoiled_metric(read):
             return None

@@ -8,18 +8,38 @@ from tfdbg_triage.analysis.findings import Finding
 from tfdbg_triage.analysis.growth import run_up
 from tfdbg_triage.analysis.inputs import find_inputs
 from tfdbg_triage.model.capture import Capture
-from tfdbg_triage.model.diagnosis import Cause, Facts, Gap, Grounds, OpInfo
+from tfdbg_triage.model.diagnosis import Cause, Facts, Gap, Grounds, OpInfo, Watch
 from tfdbg_triage.model.ops import LABEL_CHECK
 
 
 def recorders_gaps(capture: Capture | None, finding: Finding | None) -> list[Gap]:
-    if capture and capture.unwatched:
-        return [Gap("unwatched", reason=capture.unwatched)]
-    if capture is None or capture.watched is None:
+    if capture is None:
         return []
-    if not capture.watched.replayed:
-        return [Gap("replay-differs")]
-    return [] if finding or capture.raised else [Gap("replay-differs", reason="when-dumped")]
+    gaps, log = [], capture.log
+    if capture.unwatched:
+        gaps.append(Gap("unwatched", reason=capture.unwatched))
+    if capture.watched and not capture.watched.replayed:
+        gaps.append(Gap("replay-differs"))
+    elif capture.watched and not (finding or capture.raised):
+        gaps.append(Gap("replay-differs", reason="when-dumped"))
+    if log and log.unsearched_pipeline:
+        gaps.append(Gap("unsearched-pipeline", limits_verdict=False))
+    if log and not (finding or capture.watched or capture.raised):
+        if log.ending != "finished":
+            gaps.append(Gap("watch-ended", reason=log.ending))
+        elif log.unseen_symptoms:
+            gaps.append(Gap("replay-differs", reason="no-harm-seen"))
+        elif not (log.steps or log.checked_setup or gaps):
+            gaps.append(Gap("nothing-recorded", reason="no-steps"))
+    return gaps
+
+
+def watch_of(capture: Capture | None) -> Watch | None:
+    if capture is None or (log := capture.log) is None:
+        return None
+    return Watch(
+        tuple(look.when for look in log.looks if look.is_step), log.skipped_batches, log.alarms
+    )
 
 
 def from_recorder(capture: Capture, common: Facts) -> Facts:

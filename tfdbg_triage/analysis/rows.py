@@ -9,9 +9,9 @@ import numpy as np
 
 from tfdbg_triage.analysis.blame import Blame
 from tfdbg_triage.model import values
-from tfdbg_triage.model.capture import Capture, Feature
+from tfdbg_triage.model.capture import Array, Capture, Feature
 from tfdbg_triage.model.diagnosis import Facts, Input, Obstacle, RowsBasis, RowValue
-from tfdbg_triage.model.step import Tensor
+from tfdbg_triage.model.step import HANDS_ON, Tensor
 
 
 class Rows(NamedTuple):
@@ -19,6 +19,7 @@ class Rows(NamedTuple):
     rows: tuple[int, ...] | None = None
     values: tuple[RowValue, ...] = ()
     obstacle: Obstacle | None = None
+    columns: tuple[int, ...] | None = None
 
     def added_to(self, facts: Facts) -> Facts:
         return replace(
@@ -27,6 +28,7 @@ class Rows(NamedTuple):
             row_values=self.values,
             rows_basis=self.basis,
             rows_obstacle=self.obstacle,
+            columns=self.columns,
         )
 
 
@@ -40,18 +42,27 @@ def from_capture(capture: Capture, blame: Blame | None, inputs: Sequence[Input])
         shown = experiment.carrying or experiment.curing or tuple(features)
         found = values.row_values({i: features[i] for i in shown if i in features}, experiment.rows)
         raised = capture.raised and not capture.watched
-        return Rows("confirmed-no-error" if raised else "confirmed", experiment.rows, found)
+        basis: RowsBasis = "confirmed-no-error" if raised else "confirmed"
+        return Rows(basis, experiment.rows, found, columns=experiment.columns)
     first = inputs[0].index if inputs and blame and blame.delivered else None
     if first in features and (rows := values.non_finite_rows(features[first])):
         found = values.row_values({first: features[first]}, rows)
-        return Rows("hold-bad-values", rows, found, experiment.reason)
+        columns = _columns(features[first].values) if features[first].is_dense else None
+        return Rows("hold-bad-values", rows, found, experiment.reason, columns)
+    if blame and experiment.outcome == "not-run" and (read := from_tensors(blame)).rows:
+        suspect = {
+            found.index: features[found.index] for found in inputs[:1] if found.index in features
+        }
+        return read._replace(
+            values=values.row_values(suspect, read.rows), obstacle=experiment.reason
+        )
     return Rows(experiment.outcome, obstacle=experiment.reason)
 
 
 def from_tensors(blame: Blame) -> Rows:
     origin = blame.finding.origin
     result = origin.tensor.values
-    if result is None or result.dtype.kind != "f" or not blame.routes:
+    if result is None or result.dtype.kind not in "fc" or not blame.routes:
         return Rows()
     route = blame.routes[0]
     path = [*route.path, *([] if origin.tensor in route.path else [origin.tensor])]
@@ -64,11 +75,32 @@ def from_tensors(blame: Blame) -> Rows:
         return Rows("all-rows")
     index, batch = route.index, route.path[0].values
     known = {} if index is None or batch is None else {index: Feature(None, "", batch)}
-    return Rows("read-from-result", rows, values.row_values(known, rows))
+    in_place = all(_shape(t) == result.shape and not _moves_columns(t) for t in path[1:])
+    columns = _columns(result) if in_place and _shape(path[0]) == result.shape else None
+    return Rows("read-from-result", rows, values.row_values(known, rows), columns=columns)
+
+
+def _columns(array: Array | None) -> tuple[int, ...] | None:
+    """Those of the last axis that are not finite, unless all are."""
+    if array is None or array.ndim < 2:
+        return None
+    found = values.rows_where(np.moveaxis(~np.isfinite(array), -1, 0))
+    return found if len(found) < array.shape[-1] else None
+
+
+def _moves_columns(tensor: Tensor) -> bool:
+    op = tensor.op
+    return not (op.role in HANDS_ON or op.meaning.elementwise or op.kind == "identity")
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...] | None:
+    if (detail := tensor.detail or tensor.source.detail) and detail.shape is not None:
+        return detail.shape
+    return None if (array := tensor.values) is None else array.shape
 
 
 def _keeps_rows(path: Sequence[Tensor], size: int) -> bool:
-    shapes = (array.shape for tensor in path if (array := tensor.values) is not None)
+    shapes = (shape for shape in map(_shape, path) if shape is not None)
     if any(shape[:1] != (size,) for shape in shapes):
         return False
     for earlier, later in pairwise(path):
@@ -85,8 +117,8 @@ def _keeps_rows(path: Sequence[Tensor], size: int) -> bool:
 
 def _may_reduce_rows(operand: Tensor, result: Tensor) -> bool:
     """A square operand's row sums and column sums have the same shape, so ask the axis."""
-    array, inputs = operand.values, result.op.inputs
-    if array is None or len(array) not in array.shape[1:]:
+    shape, inputs = _shape(operand), result.op.inputs
+    if not shape or shape[0] not in shape[1:]:
         return False
     axes = inputs[1].values if len(inputs) > 1 else None
-    return axes is None or bool((axes % array.ndim == 0).any())
+    return axes is None or bool((axes % len(shape) == 0).any())

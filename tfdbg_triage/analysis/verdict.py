@@ -12,7 +12,7 @@ from tfdbg_triage.analysis.findings import Finding
 from tfdbg_triage.analysis.growth import run_up
 from tfdbg_triage.analysis.inputs import find_inputs
 from tfdbg_triage.analysis.origins import Birth
-from tfdbg_triage.analysis.reported import from_recorder, recorders_gaps
+from tfdbg_triage.analysis.reported import from_recorder, recorders_gaps, watch_of
 from tfdbg_triage.analysis.search import Search
 from tfdbg_triage.model import diagnosis
 from tfdbg_triage.model.diagnosis import Facts, Fault, Gap, GapDetails, HarmlessSource, RunInfo
@@ -48,6 +48,7 @@ def judge(searches: Sequence[Search], run: RunInfo) -> Judgement:
         verdict="inconclusive" if any(gap.limits_verdict for gap in gaps) else "harmless",
         run=run,
         skipped_updates=search.skips,
+        watch=watch_of(capture),
         harmless=tuple(harmless[:_MOST_HARMLESS]),
         gaps=tuple(dict.fromkeys(gaps)),
     )
@@ -69,7 +70,9 @@ def _of_no_harm(searches: Sequence[Search], common: Facts) -> Facts:
         return replace(common, finding=finding, next_action="close-gap")  # type: ignore[arg-type]
     if any(source.reached_metric for source in common.harmless):
         return replace(common, finding="only-metrics")
-    if any(search.saw_faults or search.coverage.bad_preparations for search in searches):
+    if common.skipped_updates or any(
+        search.saw_faults or search.coverage.bad_preparations for search in searches
+    ):
         return replace(common, finding="harmless")
     return replace(common, verdict="clean", finding="clean")
 
@@ -80,7 +83,11 @@ def _of_finding(blame: Blame, search: Search, searches: Sequence[Search], common
     inputs, inputs_basis = find_inputs(blame, capture)
     if capture:
         guilty = rows.from_capture(capture, blame, inputs)
-    elif search.recording.capture and not literal:
+    elif (
+        (other := search.recording.capture)
+        and (other.features or not (other.log or other.unwatched))
+        and not literal
+    ):
         guilty = rows.Rows("later-step")
     else:
         guilty = rows.Rows() if literal else rows.from_tensors(blame)

@@ -6,11 +6,12 @@ import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -20,10 +21,20 @@ from tfdbg_triage.model.capture import Array, Capture, Weight
 from tfdbg_triage.model.codec import from_plain, to_plain
 from tfdbg_triage.model.diagnosis import Obstacle
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_BYTES = {CAPTURE_SUFFIX: 2 << 30, WEIGHTS_SUFFIX: 64 << 30}
 
 _Content = TypeVar("_Content")
+
+
+class Deferred:
+    """Stands for an array that is made only while it is being written."""
+
+    def __init__(self, make: Callable[[], Array]) -> None:
+        self._make = make
+
+    def __array__(self, *args: object, **kwargs: object) -> Array:
+        return self._make()
 
 
 def read(file_set: FileSet) -> Capture | None:
@@ -34,27 +45,32 @@ def read_weights(file_set: FileSet) -> tuple[Weight, ...] | None:
     return _read(file_set, WEIGHTS_SUFFIX, tuple[Weight, ...])
 
 
-def write(prefix: str, capture: Capture) -> None:
+def write(prefix: str, capture: Capture, is_update: bool = False) -> None:
     """Write beside the local event files that start with `prefix`."""
-    _write(Path(f"{prefix}.{CAPTURE_SUFFIX}"), capture)
+    _write(Path(f"{prefix}.{CAPTURE_SUFFIX}"), capture, is_update)
 
 
 def write_weights(prefix: str, weights: tuple[Weight, ...]) -> None:
     _write(Path(f"{prefix}.{WEIGHTS_SUFFIX}"), weights)
 
 
-def _write(path: Path, content: Any) -> None:
+def _write(path: Path, content: Any, is_update: bool = False) -> None:
     arrays: dict[str, Any] = {}
     header = {"version": FORMAT_VERSION, "content": to_plain(content, partial(_store, arrays))}
     arrays["header"] = np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8)
-    if path.exists():
+    if path.exists() and not is_update:
         raise UsageError(f"{path} already exists, and a capture is never overwritten.")
-    descriptor, unfinished = tempfile.mkstemp(dir=path.parent, prefix=".partial-")  # Mode 0600.
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all, and only its owner can read it."""
+    descriptor, unfinished = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
+            yield file
         os.replace(unfinished, path)
     finally:
         Path(unfinished).unlink(missing_ok=True)
@@ -68,7 +84,7 @@ def _read(file_set: FileSet, suffix: str, kind: type[_Content]) -> _Content | No
             if sum(member.file_size for member in arrays.zip.infolist()) > MAX_BYTES[suffix]:
                 raise LimitError(f"{path} unpacks to more than {MAX_BYTES[suffix] >> 30} GiB.")
             header = json.loads(arrays["header"].tobytes())
-            if header["version"] not in (1, FORMAT_VERSION):
+            if header["version"] not in range(1, FORMAT_VERSION + 1):
                 raise ReadError(f"{path} is in a newer capture format. Upgrade tfdbg-triage.")
             if header["version"] == 1 and suffix == CAPTURE_SUFFIX:
                 _upgrade_from_1(header["content"])
@@ -99,11 +115,11 @@ class _Unclaimed:
         return self._arrays[name]
 
 
-def _store(arrays: dict[str, Array], value: Any) -> Any:
-    if not isinstance(value, np.ndarray):
+def _store(arrays: dict[str, Any], value: Any) -> Any:
+    if not isinstance(value, np.ndarray | Deferred):
         return value
     name = f"array_{len(arrays)}"
-    if value.dtype != object:
+    if isinstance(value, Deferred) or value.dtype != object:
         arrays[name] = value
         return {"array": name}
     arrays[name] = np.frombuffer(b"".join(value.flat), np.uint8)

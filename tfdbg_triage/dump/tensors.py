@@ -1,5 +1,6 @@
 """Tensor summaries of every debug mode, in the layout of `model.health`, which is FULL_HEALTH's."""
 
+import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
@@ -132,15 +133,21 @@ def _count(serialized: bytes) -> list[int]:
     dtype, array = _decode(serialized)
     if array is None or dtype not in FLOAT_NAMES:
         return [-1] * (WIDTH - DTYPE)
+    return [dtype, *count_values(array)[0]]
+
+
+def count_values(array: NDArray[Any]) -> tuple[list[int], float]:
+    """A summary's items from the rank on, and the greatest magnitude among the finite values."""
     count: Callable[[Any], Any] = np.count_nonzero
+    values = array if array.dtype.kind != "c" else np.maximum(abs(array.real), abs(array.imag))
+    low, high = float(values.min(initial=0)), float(values.max(initial=0))
     neg_inf = pos_inf = nan = 0
-    if count(np.isfinite(array)) < array.size:
-        neg_inf, pos_inf, nan = (
-            count(array == -np.inf),
-            count(array == np.inf),
-            count(array != array),
-        )
-    negative, zero = count(array < 0) - neg_inf, array.size - count(array)
-    positive = array.size - neg_inf - pos_inf - nan - negative - zero
-    counts = [dtype, array.ndim, array.size, neg_inf, pos_inf, nan, negative, zero, positive]
-    return [int(number) for number in counts]
+    if not (math.isfinite(low) and math.isfinite(high)):
+        kinds = (values == -np.inf, values == np.inf, values != values)
+        neg_inf, pos_inf, nan = map(count, kinds)
+        values = values[np.isfinite(values)]
+        low, high = float(values.min(initial=0)), float(values.max(initial=0))
+    negative, zero = count(values < 0) if low < 0 else 0, count(values == 0)
+    positive = values.size - negative - zero
+    counts = [array.ndim, array.size, neg_inf, pos_inf, nan, negative, zero, positive]
+    return [int(number) for number in counts], max(-low, high)

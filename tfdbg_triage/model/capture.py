@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfdbg_triage.errors import UsageError
-from tfdbg_triage.model.diagnosis import Obstacle, RunUpPoint, Skips, When
+from tfdbg_triage.model.diagnosis import Obstacle, Phase, RunUpPoint, Skips, When
 from tfdbg_triage.model.step import Step
+from tfdbg_triage.model.watching import Array as Array
+from tfdbg_triage.model.watching import WatchLog
 
-Array = NDArray[Any]
 Outcome = Literal["confirmed", "any-batch", "whole-batch", "not-reproduced", "not-run"]
 FedBy = Literal["iterator", "arguments", "graph"]
 """`graph`: the step's `tf.function` fetched the batch itself."""
-Unwatched = Literal["thread", "process"]
+Unwatched = Literal["thread", "process", "disk"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,10 @@ class Feature:
             not self.dense_shape or self.indices.shape != (length, len(self.dense_shape))
         ):
             raise ValueError("sparse indices do not fit their values")
+
+    @property
+    def is_dense(self) -> bool:
+        return self.indices is None and not self.row_splits
 
     @property
     def row_count(self) -> int | None:
@@ -101,6 +105,7 @@ class Experiment:
     carrying: tuple[int, ...] = ()
     """Features whose `rows` are enough to make a healthy batch fail."""
     reruns: int = 0
+    columns: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class Raised:
 
 @dataclass(frozen=True)
 class Watched:
-    """What NanWatch saw, for a dump that holds only the replayed step."""
+    """The harm that a recorder saw from outside the step."""
 
     when: When
     symptom: Literal["loss", "state", "error", "skips"]
@@ -145,10 +150,16 @@ class Capture:
     after_fault: bool | None = None
     """Whether the step came after the one that made the fault, where the recorder knew."""
     unwatched: Unwatched | None = None
-    """Where else the program may have trained, for a run in which no harm was seen."""
+    """Where else the program may have trained, or `disk` if a full one ended the dump."""
+    log: WatchLog | None = None
+    """For a run that was watched, and not dumped at every step."""
+    steps_before: tuple[tuple[Phase, int], ...] = ()
+    """Healthy steps that came before those of a full dump."""
 
     def is_of(self, faulty: Step) -> bool:
         """As against a later step, to which the fault was handed on."""
+        if self.log and self.log.looks:
+            return faulty.when == self.log.looks[-1].when and bool(self.watched or self.features)
         if self.watched or not self.features:
             return True
         return not (faulty.ended < self.started if self.after_fault is None else self.after_fault)

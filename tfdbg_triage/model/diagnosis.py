@@ -196,6 +196,30 @@ class Skips:
 
 
 @dataclass(frozen=True, slots=True)
+class Alarm:
+    """A sign of trouble while every value was still finite."""
+
+    kind: Literal["near-limit", "loss-takes-off", "scale-collapses", "absurd-loss"]
+    step: int
+    value: float
+    reference: float
+    """The dtype's limit, or what the figure was before."""
+    layer: str | None = None
+    figure: str | None = None
+    dtype: str | None = None
+    message: Sentence = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """For a run that was watched from outside, and not dumped at every step."""
+
+    looked_inside: tuple[When, ...]
+    skipped_batches: tuple[When, ...] = ()
+    alarms: tuple[Alarm, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Fault:
     """A further harmful value that does not come from the first."""
 
@@ -301,6 +325,8 @@ class Facts:
     """Why no input is named, or how sure the first one is."""
     rows: tuple[int, ...] | None = None
     row_values: tuple[RowValue, ...] = ()
+    columns: tuple[int, ...] | None = None
+    """Of the first input's last axis, where the fault lies in only some."""
     rows_note: Sentence | None = None
     """How the rows were found and confirmed, or why there are none."""
     run_up: tuple[RunUpPoint, ...] = ()
@@ -308,6 +334,7 @@ class Facts:
     spread: tuple[OpInfo, ...] = ()
     """The ops from the origin to the first damage."""
     skipped_updates: Skips | None = None
+    watch: Watch | None = None
     further_faults: tuple[Fault, ...] = ()
     harmless: tuple[HarmlessSource, ...] = ()
     gaps: tuple[Gap, ...] = ()

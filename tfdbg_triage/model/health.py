@@ -9,7 +9,10 @@ Counts = Sequence[float]
 # FLAG says that something is not finite, where a source cannot say what.
 ID, FLAG, DTYPE, RANK, SIZE, NEG_INF, POS_INF, NAN, NEGATIVE, ZERO, POSITIVE = range(11)
 WIDTH = 11
-FLOAT_NAMES = {1: "float32", 2: "float64", 14: "bfloat16", 19: "float16"}
+FLOAT_NAMES = {
+    1: "float32", 2: "float64", 14: "bfloat16", 19: "float16", 8: "complex64", 18: "complex128",
+    24: "float8_e5m2", 25: "float8_e4m3fn",
+}  # fmt: skip
 
 # The ways in which a tensor can be bad, as bits. It is finite when none is set.
 HAS_NEG_INF, HAS_POS_INF, HAS_NAN, HAS_UNSPECIFIED = 1, 2, 4, 8

@@ -249,6 +249,8 @@ class Step:
     worker: str | None = None
     replicas: int = 1
     """How many share out the batch."""
+    is_observed: bool = False
+    """Every edge and every float was seen, so nothing about its ops is a guess."""
     lacks: Lacks = field(default_factory=Lacks)
     ops: list[Op] = field(default_factory=list, repr=False)
     places: Mapping[Op, Place] = field(default_factory=lambda: defaultdict(Place), repr=False)

@@ -21,10 +21,10 @@ def rows_where(mask: Array) -> tuple[int, ...]:
 
 
 def non_finite_rows(feature: Feature) -> tuple[int, ...]:
-    if feature.values is None or feature.values.dtype.kind != "f" or not feature.row_count:
+    if feature.values is None or feature.values.dtype.kind not in "fc" or not feature.row_count:
         return ()
     bad = ~np.isfinite(feature.values)
-    if feature.indices is None and not feature.row_splits:
+    if feature.is_dense:
         return rows_where(bad)
     rows = np.array(rows_where(bad), np.int64)
     for splits in reversed(feature.row_splits):

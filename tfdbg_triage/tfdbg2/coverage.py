@@ -28,6 +28,11 @@ def _gap(kind: str, reason: str | None = None, limits: bool = True, **details: A
 
 def find_gaps(reading: Reading) -> list[Gap]:
     """As far as it has been read."""
+    if reading.program.log:
+        gaps, cut = list(_damaged_files(reading)), (s for s in reading.spans if s.cut_short)
+        return gaps or [_gap("missing-traces", "from-a-step", when=s.when) for s in cut][:1]
+    if reading.program.lacks_its_log:
+        return [*_damaged_files(reading), _gap("missing-log")]
     gaps = [_gap("two-writers")] if has_two_writers(reading) else []
     gaps += [*_damaged_files(reading), *_wrong_settings(reading)]
     lacking = next((span for span in reading.spans if span.incomplete and span.is_step), None)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tfdbg_triage.dump.files import CAPTURE_SUFFIX, PACK_SUFFIX, TRACES_SUFFIX, FileSet
+from tfdbg_triage.dump.files import CAPTURE_SUFFIX, PACK_SUFFIX, TRACES_SUFFIX, WATCHED_RUN, FileSet
 from tfdbg_triage.dump.records import Flags, Flaw, read_events
 from tfdbg_triage.dump.tensors import VECTORS, Mode
 from tfdbg_triage.dump.traces import TensorIds
@@ -13,6 +13,7 @@ from tfdbg_triage.errors import TriageError
 from tfdbg_triage.model.capture import Capture
 from tfdbg_triage.model.diagnosis import When
 from tfdbg_triage.model.ops import types_where
+from tfdbg_triage.model.watching import WatchLog
 from tfdbg_triage.tfdbg2.graphs import Graphs
 from tfdbg_triage.tfdbg2.markers import Markers
 from tfdbg_triage.tfdbg2.stacks import Stacks, frame_ids
@@ -36,8 +37,17 @@ class Program:
 
     @property
     def watched_step(self) -> When | None:
-        """For a dump that holds only the step in which a watched run failed."""
-        return self.capture.watched.when if self.capture and self.capture.watched else None
+        """Captures of formats 1 and 2 hold only the step in which a watched run failed."""
+        watched = self.capture.watched if self.capture and not self.log else None
+        return watched.when if watched else None
+
+    @property
+    def log(self) -> WatchLog | None:
+        return self.capture.log if self.capture else None
+
+    @property
+    def lacks_its_log(self) -> bool:
+        return self.log is None and self.files.run_id.startswith(WATCHED_RUN)
 
     @cached_property
     def mode(self) -> Mode | None:
@@ -45,7 +55,7 @@ class Program:
             for _, event in read_events(file, [], 0, 1 << 16):
                 if (mode := event.execution.mode or event.trace.mode) in list(Mode):
                     return Mode(mode)
-        return None
+        return Mode.FULL_HEALTH if self.log else None
 
     @cached_property
     def ids(self) -> TensorIds:
@@ -57,7 +67,8 @@ class Program:
 
         The first execution with an output registers a device, then its new frames, then itself.
         """
-        began = self.graphs.first_device_time
+        is_accounted_for = self.capture and (self.log or self.capture.steps_before)
+        began = None if is_accounted_for else self.graphs.first_device_time
         for _, event in read_events(self.executions_file, [], 0, 1 << 20) if began else ():
             if event.execution.output_ids:
                 own = frame_ids(event.execution.location)

@@ -36,7 +36,7 @@ def read_spans(
             matcher.place(span)
             if matcher.unsure:
                 numbering.reliable, reading.doubts_links = False, True
-            numbering.knows_epochs = not matcher.mixes_calls
+            numbering.knows_epochs &= not matcher.mixes_calls
             for piece in splitter.split(span, is_tail):
                 piece.index = len(reading.spans)
                 numbering.number(piece)

@@ -13,6 +13,7 @@ from tfdbg_triage.model.recording import Coverage, Sighting, Symptom, Tallies
 from tfdbg_triage.model.step import Definition, Step
 from tfdbg_triage.tfdbg2 import pipelines
 from tfdbg_triage.tfdbg2.coverage import find_gaps
+from tfdbg_triage.tfdbg2.declared import looked_into
 from tfdbg_triage.tfdbg2.program import Program
 from tfdbg_triage.tfdbg2.reader import Progress, read_spans
 from tfdbg_triage.tfdbg2.reading import Reading
@@ -45,10 +46,14 @@ class DumpRecording:
 
     @property
     def tallies(self) -> Tallies | None:
+        if self.program.log:
+            return Tallies(skips=self.program.log.skips)
         watched = self.capture and self.capture.watched
         return Tallies(skips=watched.skips) if watched else None
 
     def spans(self) -> Generator[tuple[Span, Rows], None, None]:
+        if self.program.log:
+            return looked_into(self.reading, self.program.log)
         return read_spans(self.reading, self._pool, self._progress)
 
     def gaps(self) -> list[Gap]:

@@ -12,6 +12,7 @@ from tfdbg_triage.explore.survey import Survey
 from tfdbg_triage.model.capture import Feature
 from tfdbg_triage.model.diagnosis import Facts, OpInfo, When
 from tfdbg_triage.model.health import Health
+from tfdbg_triage.model.watching import Series
 
 _COUNTS = ("size", "nan", "pos_inf", "neg_inf", "zero", "negative", "positive")
 _WHOLE_NUMBERS = {
@@ -152,3 +153,12 @@ def _cell(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.size == 1:
         value = value.item()
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def magnitudes(all_series: Sequence[Series]) -> pd.DataFrame:
+    rows = [
+        (step, series.figure, series.layer, series.dtype, value)
+        for series in all_series
+        for step, value in zip(series.steps.tolist(), series.values.tolist(), strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["step", "figure", "layer", "dtype", "value"])

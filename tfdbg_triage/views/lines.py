@@ -1,8 +1,8 @@
 """A diagnosis as labelled lines of text, in the order in which a reader wants them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from tfdbg_triage.model.diagnosis import Facts, OpInfo, Overview
+from tfdbg_triage.model.diagnosis import Facts, OpInfo, Overview, When
 from tfdbg_triage.views import words
 
 Entry = tuple[str, list[str]]
@@ -83,12 +83,21 @@ def _main(diagnosis: Facts) -> Iterator[tuple[str, list[str | None]]]:
     ]
     yield (
         "Rows",
-        [words.rows(diagnosis.rows) if diagnosis.rows else None, *values, diagnosis.rows_note],
+        [_rows(diagnosis), *values, diagnosis.rows_note],
     )
     if not diagnosis.rows:
         yield "Run-up", list(_run_up(diagnosis))
     yield "Damage", [words.damage(diagnosis)]
     yield "Fix", [cause.fix if cause else None]
+
+
+def _rows(diagnosis: Facts) -> str | None:
+    if not diagnosis.rows or not (columns := diagnosis.columns):
+        return words.rows(diagnosis.rows) if diagnosis.rows else None
+    shown = ", ".join(map(str, columns[: 2 * _MOST_LISTED])) + ", ..." * (
+        len(columns) > 2 * _MOST_LISTED
+    )
+    return f"{words.rows(diagnosis.rows)}, in column{'s' * (len(columns) > 1)} {shown}"
 
 
 def _side(diagnosis: Facts) -> Iterator[tuple[str, list[str | None]]]:
@@ -107,6 +116,10 @@ def _side(diagnosis: Facts) -> Iterator[tuple[str, list[str | None]]]:
     hidden = len(others) - _MOST_LISTED
     more = f"and {words.counted(hidden, 'more source')}; --json lists them" if hidden > 0 else None
     yield "Harmless", [*map(words.harmless, others[:_MOST_LISTED]), more]
+    if watch := diagnosis.watch:
+        yield "Warning", [alarm.message for alarm in watch.alarms]
+        yield "Dropped", [_skipped_batches(watch.skipped_batches)]
+        yield "Watched", [_looked_inside(watch.looked_inside) * (diagnosis.exit_code == 0)]
     yield "Missing", [gap.message for gap in diagnosis.gaps]
     yield "Next", [diagnosis.next_step]
     run = diagnosis.run
@@ -114,6 +127,19 @@ def _side(diagnosis: Facts) -> Iterator[tuple[str, list[str | None]]]:
     which = "the newest" if run.newest else "one"
     choice = f"{run.name}, {which} of {runs} runs here. `info` lists them; --run picks one."
     yield "Dump", [words.run_label(run), choice if run.other_runs else None]
+
+
+def _skipped_batches(steps: Sequence[When]) -> str | None:
+    shown = ", ".join(str(when.step) for when in steps[: 3 * _MOST_LISTED])
+    more = "; --json lists them all" * (len(steps) > 3 * _MOST_LISTED)
+    which = "the batch of train step" if len(steps) == 1 else f"{len(steps):,} batches: train steps"
+    return f"Training went on without {which} {shown}{more}." if steps else None
+
+
+def _looked_inside(steps: Sequence[When]) -> str:
+    return "Every step was checked for harm. Ops were looked at " + (
+        f"only in {words.listing(map(str, steps))}." if steps else "in none of them."
+    )
 
 
 def _operands(origin: OpInfo) -> Iterator[str]:

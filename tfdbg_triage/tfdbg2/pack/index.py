@@ -15,7 +15,7 @@ from tfdbg_triage.model.diagnosis import Gap, Phase, Skips, When
 from tfdbg_triage.tfdbg2.graphs import is_function
 from tfdbg_triage.tfdbg2.steps.splitting import first_record_after
 
-VERSION = 2
+VERSION = 3
 _MOST_INDEX_BYTES = 64 << 20
 
 
@@ -38,6 +38,7 @@ class KeptSpan:
     incomplete: bool
     lacks_executions: bool
     after_a_loss: bool
+    look: int | None = None
 
     def __post_init__(self) -> None:
         if min(*self.executions, *self.traces, *(self.open_calls or ())) < 0:
@@ -79,7 +80,7 @@ def read_index(files: FileSet) -> Index:
     file.read_into(0, text)
     try:
         plain: Any = json.loads(text.tobytes())
-        if plain["version"] not in (1, VERSION):
+        if plain["version"] not in range(1, VERSION + 1):
             raise ReadError(f"{file.name} is in a newer format. Upgrade tfdbg-triage.")
         if plain["version"] == 1:
             _upgrade_from_1(plain, files)

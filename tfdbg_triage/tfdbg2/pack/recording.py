@@ -5,16 +5,16 @@ from collections.abc import Collection, Generator
 
 from tfdbg_triage.dump.executions import scan_executions
 from tfdbg_triage.dump.pool import Pool
-from tfdbg_triage.dump.scan import Rows, scan_range
+from tfdbg_triage.dump.scan import Rows
 from tfdbg_triage.model.diagnosis import Gap
 from tfdbg_triage.model.recording import Tallies
+from tfdbg_triage.tfdbg2.declared import fill_in, scan_all_traces
 from tfdbg_triage.tfdbg2.pack.index import KeptSpan, read_index
 from tfdbg_triage.tfdbg2.program import Program
 from tfdbg_triage.tfdbg2.reader import Progress
 from tfdbg_triage.tfdbg2.reading import Reading
 from tfdbg_triage.tfdbg2.recording import DumpRecording
-from tfdbg_triage.tfdbg2.steps.cutting import eager_faults
-from tfdbg_triage.tfdbg2.steps.spans import Call, Span
+from tfdbg_triage.tfdbg2.steps.spans import Span
 
 
 class _PackedReading(Reading):
@@ -60,36 +60,23 @@ class PackedRecording(DumpRecording):
         return [*self.reading.index.gaps, *changed]
 
     def spans(self) -> Generator[tuple[Span, Rows], None, None]:
-        reading, file = self.reading, self.program.traces_file
-        traces = reading.traces
-        traces.scans = iter([scan_range(file, 0, file.size, traces.query, True)])
-        traces.more()
+        reading, traces = self.reading, self.reading.traces
+        scan_all_traces(reading)
         known = [t for t in reading.index.traced_tensors if 0 < t < len(traces.counts) - 1]
         traces.counts[known] += 1
         for kept in reading.index.spans:
-            span = self._restore(kept)
-            reading.numbering.date_as_watched(span)
-            reading.spans.append(span)
-            traces.bad.before(span.trace_start)
-            yield span, traces.bad.before(span.trace_stop)
+            yield fill_in(reading, self._restore(kept), kept.call_stops)
 
     def _restore(self, kept: KeptSpan) -> Span:
         reading, file = self.reading, self.program.executions_file
         span = Span(
-            *kept.executions, *kept.traces, kept.ended, len(reading.spans), kept.steps_before,
-            kept.when, kept.is_step, kept.fetched, kept.batches,
+            *kept.executions, *kept.traces, kept.ended, 0, kept.steps_before,
+            kept.when, kept.is_step, kept.fetched, kept.batches, look=kept.look,
             shares_call_with_next=kept.shares_call_with_next, cut_short=kept.cut_short,
             lacks_executions=kept.lacks_executions,
             incomplete=kept.incomplete or reading.is_damaged,
         )  # fmt: skip
-        scan = scan_executions(file, span.start_offset, span.end_offset, self.program.mode or 0)
-        meanings, stops = reading.take_in(scan), iter(kept.call_stops)
-        span.calls = [
-            Call(meanings[code], offset, time, next(stops, span.trace_stop))
-            for code, offset, time in zip(scan.site_rows, scan.offsets, scan.times, strict=True)
-            if meanings[code].is_call
-        ]
-        span.faults = [fault for row in eager_faults(scan, meanings).values() for fault in row]
+        reading.numbering.date_as_watched(span)
         if kept.open_calls is not None:
             span.open_calls = {
                 site.graph: offset

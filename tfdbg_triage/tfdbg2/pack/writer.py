@@ -96,6 +96,7 @@ class PackWriter:
             span.incomplete,
             span.lacks_executions,
             self._reading.lost_something_by(span),
+            span.look,
         )
 
     def _graph_id(self, original: str) -> str:

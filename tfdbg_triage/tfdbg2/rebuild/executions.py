@@ -16,6 +16,7 @@ from tfdbg_triage.tfdbg2.rebuild.builder import Builder
 from tfdbg_triage.tfdbg2.rebuild.dicts import Bindings
 from tfdbg_triage.tfdbg2.rebuild.graph_runs import GraphRunner
 from tfdbg_triage.tfdbg2.rebuild.queues import Trace, TraceQueues
+from tfdbg_triage.tfdbg2.rebuild.wiring import Wiring
 from tfdbg_triage.tfdbg2.steps.spans import Span
 
 _Recorded = tuple[list[float] | None, int, bytes]
@@ -39,6 +40,9 @@ class ExecutionRunner:
         self._span = span
         self.queues = TraceQueues(traces, self._graphs)
         self._runner = GraphRunner(self.builder, self.queues)
+        looks = self._program.log.looks if self._program.log and span.look is not None else ()
+        look = next((look for number, look in enumerate(looks) if number == span.look), None)
+        self._wiring = look and Wiring(look, self.builder, self.queues)
         self._returned: list[Tensor] = []
         self._variants: set[int | None] = set()
 
@@ -72,10 +76,13 @@ class ExecutionRunner:
         if is_function(op.type):
             results = self._call(op, execution.graph_id, inputs, trace_stop, len(ids))
         else:
-            results = self.builder.add(op, inputs, len(ids)).outputs
+            role = Role.OUTSIDE if op.type == "Placeholder" else None
+            results = self.builder.add(op, inputs, len(ids), role).outputs
         for tensor_id, value in zip(ids, results, strict=True):
             self._name(value, tensor_id)
             self._last_result = value
+            if self._wiring:
+                self._wiring.describe_eager(value)
         whole = execution.mode == tensors.Mode.FULL_TENSOR
         summarized = self._summarized(results, len(recorded))
         for value, (counts, bad, raw) in zip(summarized, recorded, strict=False):
@@ -120,7 +127,9 @@ class ExecutionRunner:
     ) -> list[Tensor]:
         graph = self._graphs.of_call(op.type, graph_id) or self._guess_callee(op, stop)
         returned: list[Tensor] = []
-        if graph and (graph.kind != "backward" or self._earliest_left(stop, False)):
+        if self._wiring and (wired := self._wiring.run(graph, inputs)) is not None:
+            returned = wired
+        elif graph and (graph.kind != "backward" or self._earliest_left(stop, False)):
             returned = self._runner.run(graph, self._bind(graph, inputs))
             self._run_leftovers(stop)
         matched = len(returned) >= count or op.type.startswith("__forward_")

@@ -1,14 +1,18 @@
 """Guess which tensors are a step's batch, where each stands in it, and what each is for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from tfdbg_triage.model.capture import Feature
 from tfdbg_triage.model.step import BatchInput, Op, Role, Step, Tensor
 from tfdbg_triage.tfdbg2.graphs import graph_op
 
 _WEIGHTS = 1
 
 
-def declare_inputs(step: Step, argument_positions: Mapping[Tensor, int]) -> None:
+def declare_inputs(
+    step: Step, argument_positions: Mapping[Tensor, int], features: Sequence[Feature]
+) -> None:
+    """`features` are what a recorder saw the step being given."""
     indices: dict[Tensor, int | None] = {}
     for op in step.ops:
         if op.role is Role.FETCH:
@@ -26,6 +30,12 @@ def declare_inputs(step: Step, argument_positions: Mapping[Tensor, int]) -> None
             elif is_outside and (graph.kind == "session" or definition in graph.arguments):
                 fed = graph.placeholders
                 indices[tensor] = fed.index(definition) if definition in fed else None
+    known = {
+        key: (at if f.in_batch else None) for at, f in enumerate(features) for key in f.tensor_ids
+    }
+    for op in step.ops if known else ():
+        if op.definition.eager and not op.inputs:
+            indices |= {t: known[t.handle] for t in op.outputs if t.handle in known}
     roles = _roles(step, list(indices))
     step.inputs = {t: BatchInput(index, roles.get(t)) for t, index in indices.items()}  # type: ignore[arg-type]
 

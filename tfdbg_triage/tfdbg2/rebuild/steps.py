@@ -42,6 +42,7 @@ def rebuild(
             lacks_history,
             date=pipeline_traces is None and _follows_a_blind_step(reading, span),
         )
+        step.is_observed = span.look is not None and not span.cut_short
         traces = pipeline_traces or read_traces(program, span.trace_start, span.trace_stop)
         returned = runner.run(span, step, traces, pipeline_traces is not None)
         step.lacks = step.lacks._replace(ops=any(trace.bad for trace in runner.queues.strays))
@@ -54,11 +55,17 @@ def rebuild(
             if pipeline_traces is not None:
                 step.outputs = dict.fromkeys(returned, Output("the input pipeline"))
                 continue
-            step.replicas = _count_replicas(step) if program.mode is Mode.FULL_TENSOR else 1
+            step.replicas = (
+                _count_replicas(step) if program.log or program.mode is Mode.FULL_TENSOR else 1
+            )
             losses = Losses(step, program.stacks, places.forward_ops)
             declare_outputs(step, returned, losses)
             step.scaled_gradients = list(losses.scaled_gradients())
-            declare_inputs(step, builder.argument_positions)
+            declare_inputs(
+                step,
+                builder.argument_positions,
+                capture.features if capture and capture.log else (),
+            )
     return [step for step, _ in built]
 
 

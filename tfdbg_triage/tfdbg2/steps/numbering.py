@@ -16,11 +16,12 @@ _FEEDS = ("placeholder", "fetch", "fetch-optional")
 
 class Numbering:
     def __init__(self, program: Program) -> None:
-        self.counts: Counter[Phase] = Counter()
+        capture = program.capture
+        self.counts: Counter[Phase] = Counter(dict(capture.steps_before) if capture else ())
         self.unknown_steps = 0
-        self.reliable = not program.executions_overwritten
+        self.reliable = not (program.executions_overwritten or program.lacks_its_log)
         """False once steps may have gone unseen."""
-        self.knows_epochs = True
+        self.knows_epochs = not self.counts
         """False once a step may have been taken for another call's."""
         self._graphs, self._stacks = program.graphs, program.stacks
         self._watched = program.watched_step

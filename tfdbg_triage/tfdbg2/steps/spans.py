@@ -53,6 +53,8 @@ class Span:
     batches: int = 1
     clues: Clues = field(default_factory=Clues)
 
+    look: int | None = None
+    """Which of a watched run's looks it is."""
     calls: list[Call] = field(default_factory=list)
     open_calls: dict[Graph, int] | None = None
     """Records that say what a graph captures, for a call whose own record is elsewhere or lost."""

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from tfdbg_triage.analysis.causes import BY_NAME
-from tfdbg_triage.model.diagnosis import Damage, Facts
+from tfdbg_triage.model.diagnosis import Damage, Facts, Watch
+from tfdbg_triage.views.wording.alarms import alarm_message
 from tfdbg_triage.views.wording.causes import worded_cause
 from tfdbg_triage.views.wording.gaps import worded_gap
 from tfdbg_triage.views.wording.rows import rows_note
@@ -27,6 +28,7 @@ _SUMMARIES = {
     "harmless": "NaN or Inf occurred, but none reached a loss, a variable or an output{extent}",
     "only-metrics": "NaN or Inf reached a metric, but no loss, weight or output{extent}",
     "clean": "No NaN or Inf{extent}",
+    "clean-outside": "No NaN or Inf reached a loss, a variable or an output{extent}",
 }
 _INPUTS_NOTES = {
     "inferred": "Which input this is was inferred: the dump does not record how arguments were "
@@ -55,6 +57,7 @@ def worded(facts: Facts) -> Facts:
         damage=tuple(replace(item, name=damage_name(item, facts)) for item in facts.damage),
         further_faults=tuple(replace(f, cause=worded_cause(f.cause)) for f in facts.further_faults),
         harmless=tuple(replace(s, cause=s.cause and worded_cause(s.cause)) for s in facts.harmless),
+        watch=facts.watch and _worded_watch(facts.watch),
         gaps=gaps,
         next_step=remedy
         if facts.next_action == "close-gap"
@@ -62,12 +65,20 @@ def worded(facts: Facts) -> Facts:
     )
 
 
+def _worded_watch(watch: Watch) -> Watch:
+    return replace(watch, alarms=tuple(replace(a, message=alarm_message(a)) for a in watch.alarms))
+
+
 def _summary(facts: Facts) -> str:
     when, total = facts.when, sum(count for _, count in facts.run.steps)
     if facts.finding == "skipped-updates" and facts.skipped_updates:
         when = facts.skipped_updates.since
     undated = facts.in_a_step and when is not None and when.phase is None
-    return _SUMMARIES[facts.finding or "unreadable"].format(
+    finding, alarms = facts.finding or "unreadable", facts.watch.alarms if facts.watch else ()
+    absurd = next((alarm for alarm in alarms if alarm.kind == "absurd-loss"), None)
+    ending = f", but the loss ended at {absurd.value:.3g}" if absurd else ""
+    template = _SUMMARIES["clean-outside" if facts.watch and finding == "clean" else finding]
+    return (template + ending * (facts.verdict != "harmful")).format(
         fault=facts.fault,
         moment="at an unknown step" if undated or when is None else when.moment,
         extent=f" in {counted(total, 'step')}" if total else "",

@@ -10,6 +10,7 @@ _AGAIN = (
     'logdir, tensor_debug_mode="FULL_HEALTH", circular_buffer_size=-1)`'
 )
 _CAPTURE = "Record with `tfdbg-triage run --logdir DIR train.py`."
+_ALL_STEPS = "Record every step, with `tfdbg-triage run --all-steps --logdir DIR train.py`."
 _TRACING = "{no_step} The record stops while tracing `{function}`, after {op}{place}."
 _SEE_TRACEBACK = "Read the program's own traceback; the dump has no error text."
 
@@ -149,16 +150,44 @@ _GAPS: dict[tuple[str, str | None], tuple[str, str | None]] = {
         "did is not recorded.",
         "Put `with tfdbg_triage.capture(logdir):` around the training, inside that process.",
     ),
+    ("unwatched", "disk"): (
+        "The disk was nearly full, so the rest of the run was not recorded.",
+        "Record to a disk with more room.",
+    ),
     ("replay-differs", None): (
-        "Replaying from the last snapshot did not fail in the same way. Random ops with hidden "
-        "state (such as Keras 2's dropout) and Python's own state are not replayed. The last "
-        "batch was saved.",
-        "Record the run itself with `tfdbg-triage run`.",
+        "The step did not fail in the same way when it was made again. Random ops inside a loop, "
+        "and Python code that a graph calls, may give other results. Its batch was saved.",
+        _ALL_STEPS,
     ),
     ("replay-differs", "when-dumped"): (
-        "The step fails again without dumping, but not while it is dumped. Dumping turns off XLA "
-        "and fused ops, which changes rounding and can change random draws.",
-        "Look at the saved batch, or train with jit_compile=False under NanWatch.",
+        "The step fails again as a whole, but not op by op. That runs without XLA and fused ops, "
+        "which changes rounding.",
+        "Look at the saved batch, or train with jit_compile=False.",
+    ),
+    ("replay-differs", "no-harm-seen"): (
+        "A step returned or stored a NaN or Inf, and could not be looked into.",
+        _ALL_STEPS,
+    ),
+    ("watch-ended", "running"): (
+        "The run was killed or is still going. Its latest steps are not on record.",
+        None,
+    ),
+    ("watch-ended", "gave-up"): (
+        "The recorder failed, and did not watch the steps after these.",
+        _ALL_STEPS,
+    ),
+    ("nothing-recorded", "no-steps"): (
+        "The program made no step while it was watched.",
+        _ALL_STEPS,
+    ),
+    ("missing-log", None): (
+        "This dump holds only some steps of a watched run. The file that says which, and what "
+        "was seen of the others, is missing.",
+        "Copy its capture.npz file too.",
+    ),
+    ("unsearched-pipeline", None): (
+        "A function of the input pipeline may have made the value, and was not looked into.",
+        _ALL_STEPS,
     ),
 }
 _UNLISTED = "Some evidence is missing ({kind}).", None

@@ -8,7 +8,7 @@ _NOTES = {
     "confirmed-no-error": _CONFIRMED + "raises no error.",
     "hold-bad-values": "These rows hold a NaN or Inf. Rerunning the step did not confirm them: "
     "{why}.{share}",
-    "read-from-result": "Read from the dump: the op's result is not finite in these rows.",
+    "read-from-result": "Read from the dump: the op's result is not finite in these rows.{share}",
     "diverging": "No rows are to blame: the run was diverging before this batch.",
     "any-batch": "No rows are to blame: the step also fails on a batch that was healthy before.",
     "whole-batch": "No rows stand out: which ones fail depends on the rest of the batch.",
@@ -42,5 +42,5 @@ def rows_note(facts: Facts) -> str | None:
     return _NOTES[facts.rows_basis].format(
         these="this row" if len(facts.rows or ()) == 1 else "these rows",
         why="it " + _OBSTACLES.get(f"{facts.rows_obstacle}", "gave no clear answer"),
-        share=share * bool(facts.run.workers),
+        share=share * bool(facts.run.workers or facts.rows_obstacle == "other-workers"),
     )
