@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that `--help` and TensorBoard's start-up pay for nothing.
 _HOMES = {
     "Diagnosis": "diagnosis",
-    "NanFound": "watching",
+    "NanFound": "capturing",
     "NanWatch": "watching",
     "Run": "notebook",
     "TriageError": "errors",
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
     from tfdbg_triage.api import first_nan as first_nan
     from tfdbg_triage.api import load as load
     from tfdbg_triage.api import pack as pack
+    from tfdbg_triage.capturing import NanFound as NanFound
     from tfdbg_triage.capturing import capture as capture
     from tfdbg_triage.capturing import fetch_batch as fetch_batch
     from tfdbg_triage.capturing import rerun as rerun
     from tfdbg_triage.diagnosis import Diagnosis as Diagnosis
     from tfdbg_triage.errors import TriageError as TriageError
     from tfdbg_triage.notebook import Run as Run
-    from tfdbg_triage.watching import NanFound as NanFound
     from tfdbg_triage.watching import NanWatch as NanWatch
 
 

@@ -1,83 +1,163 @@
 """Joins recording to diagnosis. TensorFlow is imported only by the calls that run a program."""
 
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from tfdbg_triage import api
 from tfdbg_triage.diagnosis import Diagnosis
 from tfdbg_triage.dump.files import Location
-from tfdbg_triage.errors import UsageError
+from tfdbg_triage.errors import TriageError, UsageError
+from tfdbg_triage.model.diagnosis import Alarm, Facts
 from tfdbg_triage.recorder import script as scripts
+from tfdbg_triage.recorder.guard import Guard, notify
 from tfdbg_triage.recorder.logdir import prepare
 from tfdbg_triage.recorder.stopping import Stop
+from tfdbg_triage.recorder.tf import probe
 from tfdbg_triage.tfdbg2.location import Dump
+from tfdbg_triage.views.wording.alarms import alarm_message
 
 if TYPE_CHECKING:
     from tfdbg_triage.explore.refetch import FetchedBatch
+    from tfdbg_triage.recorder.recovery import Fault
     from tfdbg_triage.recorder.rerunning import Failure, Rerun
+    from tfdbg_triage.recorder.session import Session
+    from tfdbg_triage.recorder.tf.step import RecordedStep
+    from tfdbg_triage.recorder.watch import Settings
+
+
+OnHarm = Literal["stop", "raise", "skip"]
+
+
+class NanFound(TriageError):
+    """A watched step gave a NaN or Inf that did harm. The variables have been put back."""
+
+    def __init__(self, diagnosis: Diagnosis | None) -> None:
+        super().__init__(diagnosis.summary if diagnosis else "A step gave a NaN or Inf.")
+        self.diagnosis = diagnosis
+
+
+class Options(NamedTuple):
+    keep_going: bool = False
+    all_steps: bool = False
+    on_harm: OnHarm = "stop"
+
+    def check(self) -> "Options":
+        if self.on_harm not in get_args(OnHarm):
+            raise UsageError(f'`on_harm` is "stop", "raise" or "skip", not {self.on_harm!r}.')
+        if self.on_harm != "stop" and self.keep_going:
+            raise UsageError(f'A run cannot both keep going and "{self.on_harm}" on harm.')
+        if self.on_harm == "skip" and self.all_steps:
+            raise UsageError("No batch can be skipped in a dump of all steps.")
+        return self
+
+    def settings(self, root: Path) -> "Settings":
+        from tfdbg_triage.recorder.watch import Settings
+
+        if self.keep_going:
+            return Settings(root, _judge, _warn, "none")
+        return Settings(root, _judge, _warn, "skip" if self.on_harm == "skip" else "go-back")
 
 
 @dataclass
 class Recording:
-    """What `capture` gives. `diagnosis` is set when the block ends."""
+    """What `capture` gives. It is filled in when the block ends."""
 
     folder: Path
     """The logdir itself, or a new `run-N` in it if it already held a dump."""
-    prefix: str
+    prefix: str = ""
     diagnosis: Diagnosis | None = None
 
 
 @contextmanager
-def capture(logdir: Location, keep_going: bool = False) -> Iterator[Recording]:
-    """Record the block, keep the batch that does harm, and print the diagnosis.
+def capture(
+    logdir: Location, keep_going: bool = False, *, all_steps: bool = False, on_harm: OnHarm = "stop"
+) -> Iterator[Recording]:
+    """Watch the block at full speed, look inside the step that does harm, and print the diagnosis.
 
-    The block is left as soon as harm is certain, unless `keep_going`. Exceptions pass through.
+    Exceptions pass through.
+
+    Args:
+        keep_going: Let the block run on after harm, with whatever that did to its variables.
+        all_steps: Dump every op of every step, which is several times slower.
+        on_harm: "stop" leaves the block; "raise" raises `NanFound`; "skip" drops the batch.
     """
-    recording = None
+    recorder = _Recorder(logdir, Options(keep_going, all_steps, on_harm))
     try:
-        with suppress(Stop), _record(prepare(logdir), keep_going) as recording:
-            yield recording
+        with suppress(Stop), recorder.watching():
+            yield recorder.recording
     finally:
-        if recording is not None:
-            recording.diagnosis = report(recording.prefix)
+        recorder.conclude()
 
 
-@contextmanager
-def _record(root: Path, keep_going: bool) -> Iterator[Recording]:
-    from tfdbg_triage.recorder.session import Session
-
-    with Session(root, _end_of_harm, keep_going).recording() as dump:
-        yield Recording(dump.folder, dump.prefix)
-
-
-def run_script(logdir: Location, script: scripts.Script, keep_going: bool) -> int:
+def run_script(logdir: Location, script: scripts.Script, options: Options) -> int:
     """The exit code: the script's own if it failed without harm, otherwise the verdict's."""
     scripts.check(script)
-    root, recordings = prepare(logdir), []
-
-    @contextmanager
-    def begin() -> Iterator[None]:
-        with _record(root, keep_going) as recording:
-            recordings.append(recording)
-            yield
-
-    status = scripts.run(script, begin)
-    if not recordings:
+    recorder = _Recorder(logdir, options)
+    status = scripts.run(script, recorder.watching)
+    if recorder.session is None:
         if status:
             return status
         raise UsageError(f"{script.name} never imported TensorFlow, so nothing was recorded.")
-    diagnosis = report(recordings[0].prefix)
+    diagnosis = recorder.conclude()
     if diagnosis and diagnosis.verdict == "harmful":
         return diagnosis.exit_code
     if status:
-        print("tfdbg-triage: the script did not finish; this covers what it ran", file=sys.stderr)
+        notify("the script did not finish; this covers what it ran")
     return status or (diagnosis.exit_code if diagnosis else 2)
+
+
+class _Recorder:
+    """What `run` and `capture` do about a fault, and at the end."""
+
+    def __init__(self, logdir: Location, options: Options) -> None:
+        self._options = options.check()
+        self.recording = Recording(prepare(logdir))
+        self.session: Session | None = None
+
+    def watching(self) -> AbstractContextManager[None]:
+        if reason := probe.obstacle():
+            raise UsageError(reason)
+        from tfdbg_triage.recorder.session import Session
+
+        settings = self._options.settings(self.recording.folder)
+        self.session = Session(settings, self._settle, _end_of_harm, self._options.all_steps)
+        return self.session.recording()
+
+    def _settle(self, fault: "Fault", step: "RecordedStep") -> None:
+        """Outside training, only Keras's own results are sure to be what the program is after."""
+        on_harm = self._options.on_harm
+        is_keras = step.model is not None and on_harm != "skip"
+        ends = fault.outcome == "ends-training" or (fault.outcome == "reported" and is_keras)
+        stops = ends and not (self._options.keep_going or step.error)
+        if stops and on_harm != "raise":
+            notify("stopping the program")
+            raise Stop
+        if fault.dumped and not step.error:
+            self._show(fault.dumped)
+        if stops:
+            raise NanFound(self.recording.diagnosis)
+
+    def _show(self, prefix: str) -> None:
+        self.recording.prefix, self.recording.folder = prefix, Path(prefix).parent
+        self.recording.diagnosis = report(prefix)
+
+    def conclude(self) -> Diagnosis | None:
+        recording, prefix = self.recording, self.session.prefix if self.session else ""
+        if prefix and prefix != recording.prefix:
+            self._show(prefix)
+        elif prefix and (diagnosis := _diagnose(prefix)):
+            recording.diagnosis = diagnosis
+            notify(f"{diagnosis.summary}. The diagnosis is above, and in {recording.folder}")
+        return recording.diagnosis
+
+
+def _judge(prefix: str) -> Facts:
+    return api.examine(Dump(f"{prefix}.metadata"), ended=False).facts
 
 
 def _end_of_harm(prefix: str) -> int | None:
@@ -85,19 +165,22 @@ def _end_of_harm(prefix: str) -> int | None:
     return found.recording.span_of[found.failing_step].end_offset if found.failing_step else None
 
 
-def diverged(prefix: str) -> bool:
-    cause = api.examine(Dump(f"{prefix}.metadata")).facts.cause
-    return cause is not None and cause.kind == "divergence"
+def _warn(alarm: Alarm) -> None:
+    notify(f"warning: {alarm_message(alarm)}")
+
+
+def _diagnose(prefix: str) -> Diagnosis | None:
+    """A fault here is not the training's concern."""
+    with Guard("the recording could not be diagnosed"):
+        return api.first_nan(f"{prefix}.metadata")
+    return None
 
 
 def report(prefix: str) -> Diagnosis | None:
-    """Print the diagnosis of a dump just written. A fault here is not the training's concern."""
-    from tfdbg_triage.recorder.tf.patching import Guard, notify
+    """Print the diagnosis of a dump just written."""
     from tfdbg_triage.views import terminal
 
-    diagnosis = None
-    with Guard("the recording could not be diagnosed"):
-        diagnosis = api.first_nan(f"{prefix}.metadata")
+    if diagnosis := _diagnose(prefix):
         print("\n" + terminal.render(diagnosis, terminal.use_colour()))
     notify(f"recorded in {os.path.dirname(prefix)}")
     return diagnosis

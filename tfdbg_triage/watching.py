@@ -1,43 +1,44 @@
 """`NanWatch`. Apart from `capturing`, since a Keras callback cannot be defined without Keras."""
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any, Literal, get_args
-
-import tensorflow as tf
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from tfdbg_triage import capturing
+from tfdbg_triage.capturing import NanFound, OnHarm
 from tfdbg_triage.diagnosis import Diagnosis
 from tfdbg_triage.dump.files import Location
-from tfdbg_triage.errors import TriageError, UsageError
+from tfdbg_triage.errors import UsageError
 from tfdbg_triage.model.diagnosis import When
-from tfdbg_triage.recorder.keras_watch import WatchedPhase
+from tfdbg_triage.recorder.guard import Guard, notify
 from tfdbg_triage.recorder.logdir import prepare
 from tfdbg_triage.recorder.script import other_backend
-from tfdbg_triage.recorder.session import is_recording
-from tfdbg_triage.recorder.tf import keras_steps
-from tfdbg_triage.recorder.tf.functions import has_other_workers
-from tfdbg_triage.recorder.tf.keras_callbacks import Neighbours, replace_test_function
-from tfdbg_triage.recorder.tf.patching import Guard, notify
-from tfdbg_triage.recorder.watch import Bounds, Remedy, Watch
+from tfdbg_triage.recorder.tf.keras_callbacks import Neighbours, is_in_fit, replace_test_function
+from tfdbg_triage.recorder.tf.probe import obstacle
 
-OnHarm = Literal["stop", "raise", "skip"]
-
-
-class NanFound(TriageError):
-    """A step under `NanWatch` gave a NaN or Inf. The variables have been put back."""
-
-    def __init__(self, diagnosis: Diagnosis | None) -> None:
-        super().__init__(diagnosis.summary if diagnosis else "A step gave a NaN or Inf.")
-        self.diagnosis = diagnosis
+if TYPE_CHECKING:
+    from tfdbg_triage.recorder.keras_watch import KerasWatch
+    from tfdbg_triage.recorder.recovery import Fault
+    from tfdbg_triage.recorder.tf.step import RecordedStep
 
 
-class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
-    """Train at full speed; on a NaN or Inf, go back and dump the step that made it.
+def _callback_class() -> Any:
+    """Without TensorFlow, it must still be a callback, in order to stand aside."""
+    if find_spec("tensorflow"):
+        return import_module("tensorflow").keras.callbacks.Callback
+    return import_module("keras").callbacks.Callback if find_spec("keras") else object
 
-    Pass it to `fit` as a callback, or `wrap` a step function with it. It takes a snapshot of the
-    variables `every` so many steps, and keeps the batches since, up to `max_batch_bytes`. After a
-    fault the variables are as they were before it, and `diagnosis` is set.
+
+class NanWatch(_callback_class()):  # type: ignore[misc]
+    """Train at full speed; on a NaN or Inf that does harm, go back and look inside its step.
+
+    Pass it to `fit`, `evaluate` or `predict` as a callback, or `wrap` a step function with it. It
+    takes a snapshot of the variables at least `every` so many steps, and keeps the batches since,
+    up to `max_batch_bytes`. After a fault the variables are as they were before it, and
+    `diagnosis` is set.
 
     Args:
         on_harm: "stop" ends `fit`; "raise" raises `NanFound`; "skip" drops the batch, adds its
@@ -55,158 +56,122 @@ class NanWatch(tf.keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         if every < 1 or max_batch_bytes < 1:
             raise UsageError("NanWatch needs `every` and `max_batch_bytes` of at least 1.")
-        if on_harm not in get_args(OnHarm):
-            raise UsageError(f'`on_harm` is "stop", "raise" or "skip", not {on_harm!r}.')
-        self._new_watch = functools.partial(
-            Watch, prepare(logdir), Bounds(every, max_batch_bytes), capturing.diverged
-        )
-        self._on_harm = on_harm
-        self._remedy: Remedy = "skip" if on_harm == "skip" else "go-back"
+        self._options = capturing.Options(on_harm=on_harm).check()
+        self._root, self._bounds = prepare(logdir), (every, max_batch_bytes)
         self._supports_tf_logs = True  # Spares Keras 2 converting its logs at every step.
-        self._training: WatchedPhase | None = None
-        self._validation: WatchedPhase | None = None
+        self._watch: KerasWatch | None = None
+        self._begun_by = ""
         self.diagnosis: Diagnosis | None = None
         self.skipped: list[When] = []
+
+    def _new_watch(self, model: Any = None) -> "KerasWatch | None":
+        if (backend := other_backend()) and model is not None:
+            reason: str | None = f"it needs Keras's TensorFlow backend, and this is {backend}"
+        elif not (reason := obstacle()):
+            from tfdbg_triage.recorder import keras_watch
+
+            if keras_watch.is_recording():  # A capture sees everything already.
+                return None
+            if not (reason := keras_watch.obstacle(model)):
+                settings = self._options.settings(self._root)
+                return keras_watch.KerasWatch(settings, self._bounds, self._settle)
+        notify(f"NanWatch stands aside: {reason}")
+        return None
 
     def wrap(self, step_function: Callable[..., Any]) -> Callable[..., Any]:
         """Watch a function that takes a batch and trains on it.
 
         The result raises `NanFound` at a step that fails and is not skipped.
         """
-        watch, steps = None, 0
+        watch, stands_aside = None, False
 
         def step(batch: Any) -> Any:
             return step_function(*batch[0], **batch[1])
 
         @functools.wraps(step_function, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal watch, steps
-            if watch is None or watch.over:
-                if _stands_aside():
-                    return step_function(*args, **kwargs)
-                _check_replayable((args, kwargs))
-                is_graph = hasattr(step_function, "get_concrete_function")
-                watch = self._new_watch(
-                    self._remedy, is_graph and not tf.config.functions_run_eagerly()
-                )
-            steps += 1
-            try:
-                outputs = watch.run(step, (args, kwargs), When("train", steps - 1))
-                watch.glance()  # The caller may save a checkpoint after any step.
-            finally:
-                self._report(watch)
-            if watch.over:
-                watch.close()
-                raise NanFound(self.diagnosis)
-            return outputs
+            nonlocal watch, stands_aside
+            if (watch is None and not stands_aside) or (watch and watch.is_over):
+                watch = self._new_watch()
+                stands_aside = watch is None
+                if watch:  # Nothing says when such a loop is over.
+                    weakref.finalize(watched, watch.close)
+            return watch.wrapped_step(step, (args, kwargs)) if watch else step((args, kwargs))
 
         return watched
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._training = self._validation = self.diagnosis = None
-        self.skipped = []
-        if _stands_aside(self.model):
+    def _settle(self, fault: "Fault", step: "RecordedStep") -> None:
+        self.skipped += [fault.when] * (fault.outcome == "skipped")
+        if fault.dumped:
+            self.diagnosis = capturing.report(fault.dumped)
+        if fault.outcome != "ends-training":
             return
-        with Guard("NanWatch cannot watch this model, but training goes on"):
-            self._neighbours, skips = Neighbours(self), self._remedy == "skip"
-            watch = self._new_watch(self._remedy, not self.model.run_eagerly, self.model)
-            self._training = WatchedPhase(self.model, "train", watch, self._settle, skips)
-            self._training.may_save = (lambda _: True) if skips else self._neighbours.may_save
+        if is_fit := self._watch is not None and self._watch.is_over:
+            self.model.stop_training = True
+            self._neighbours.spare_files(self.model, fault.ruined)
+            self._end()
+        if (self._options.on_harm == "raise" or not is_fit) and not step.error:
+            raise NanFound(self.diagnosis)
+
+    def _begin(self, kind: str) -> None:
+        with Guard("NanWatch cannot watch this model, but it goes on"):
+            if kind == "train" or not (self._begun_by == "train" and is_in_fit()):
+                self._end()
+                self.diagnosis, self.skipped, self._begun_by = None, [], kind
+                self._watch = self._new_watch(self.model)
+            if self._watch:
+                self._watch.begin_phase(self.model, kind)
+
+    def _end(self, kind: str | None = None) -> None:
+        watch = self._watch
+        if watch and kind in (None, self._begun_by):
+            try:
+                if kind:
+                    watch.end(looks_inside=False)
+            finally:
+                self._watch = None
+                watch.close()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._neighbours = Neighbours(self)
+        self._begin("train")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._training:
-            self._training.begin_epoch(epoch)
+        if self._watch:
+            self._watch.begin_epoch(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._training:
-            self._training.stand_in()
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._check_state()
-        self._replaces_test_function = False
-        if not self._training:
-            return
-        with Guard("NanWatch cannot watch validation, but it goes on"):
-            if self._validation is None:
-                watch = self._new_watch("none", not self.model.run_eagerly, self.model)
-                report = functools.partial(self._report, watch)
-                self._validation = WatchedPhase(self.model, "test", watch, report)
-            self._validation.epoch = self._training.epoch
-            if not self._validation.watch.over:
-                self._replaces_test_function = not replace_test_function(self._validation)
-
-    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._validation and self._replaces_test_function:
-            self._validation.stand_in()
-
-    def on_test_end(self, logs: Any = None) -> None:
-        if self._validation:
-            self._validation.watch.check()
-            self._report(self._validation.watch)
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._check_state()
+        if self._watch:
+            self._watch.stand_in("train")
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._end()
+        self._end("train")
 
-    def _check_state(self) -> None:
-        if self._training:
-            self._training.watch.check()
-            self._settle()
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._begin("test")
+        if self._watch:
+            self._watch.hand_over("test", replace_test_function)
 
-    def _settle(self) -> None:
-        if self._training is None:
-            return
-        if self._training.watch.over:
-            self._end()
-        else:
-            self._report(self._training.watch)
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._watch:
+            self._watch.stand_in("test")
 
-    def _end(self) -> None:
-        training, validation = self._training, self._validation
-        self._training = self._validation = None
-        for phase in filter(None, (validation, training)):
-            phase.watch.close()
-        if training and training.watch.over:
-            training.stop()
-            self._neighbours.spare_files(self.model, training.watch.faults[-1].ruined)
-            self._report(training.watch)
-            if self._on_harm == "raise":
-                raise NanFound(self.diagnosis)
+    def on_test_end(self, logs: Any = None) -> None:
+        self._end("test")
 
-    def _report(self, watch: Watch) -> None:
-        while watch.faults:
-            fault = watch.faults.pop(0)
-            self.skipped += [fault.when] * fault.skipped
-            if fault.dumped:
-                self.diagnosis = capturing.report(fault.dumped)
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._begin("predict")
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._watch:
+            self._watch.stand_in("predict")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._end("predict")
 
     # Keras 2 asks these of every callback, even when `tf.keras` is Keras 3.
 
     def _implements_train_batch_hooks(self) -> bool:
         return True
 
-    def _implements_test_batch_hooks(self) -> bool:
-        return False
-
-    _implements_predict_batch_hooks = _implements_test_batch_hooks
-
-
-def _stands_aside(model: Any = None) -> bool:
-    if model is not None and (backend := other_backend()):
-        notify(f"NanWatch stands aside: it needs Keras's TensorFlow backend, and this is {backend}")
-        return True
-    if has_other_workers() or not keras_steps.can_split(model):
-        notify("NanWatch cannot replay a step across workers; use `tfdbg-triage run` instead")
-        return True
-    return is_recording()  # A capture sees everything already.
-
-
-def _check_replayable(arguments: Any) -> None:
-    if tf.inside_function():
-        raise UsageError("Wrap the outermost step function: NanWatch cannot run in a tf.function.")
-    if any(hasattr(leaf, "__next__") for leaf in tf.nest.flatten(arguments)):
-        raise UsageError(
-            "NanWatch cannot replay a step that takes an iterator. Pass it `next(iterator)`."
-        )
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

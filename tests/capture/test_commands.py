@@ -1,7 +1,10 @@
 """`run` and `rerun`, as a user types them."""
 
+import contextlib
 import json
+import re
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -148,3 +151,140 @@ def test_bad_usage_is_one_clear_line(tmp_path, arguments, message):
     (tmp_path / "idle.py").write_text("")
     _, err, code = triage(tmp_path, *arguments)
     assert code == 2 and message in err and err.count("\n") == 1
+
+
+SESSION = """
+import sys
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+tf.disable_eager_execution()
+x, w = tf.placeholder(tf.float32, (None, 2)), tf.Variable([1.0, 1.0])
+h = tf.log(x) * w
+for _ in range(20):
+    h = tf.tanh(h)
+loss = tf.reduce_mean(tf.square(h))
+train = tf.train.GradientDescentOptimizer(0.01).minimize(loss)
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    for step in range(3000):
+        session.run([loss, train], {x: np.full((4, 2), -1.0 if step == 2500 else 2.0)})
+print("trained to the end")
+"""
+
+
+def test_a_session_is_dumped_in_full_within_a_bound_that_keeps_the_origin(tmp_path):
+    (tmp_path / "train.py").write_text(SESSION)
+
+    out, err, code = triage(tmp_path, "run", "--logdir", "logs", "train.py")
+
+    found = tfdbg_triage.first_nan(tmp_path / "logs")
+    assert (code, found.origin.op_type, str(found.when)) == (1, "Log", "train step 2500"), err
+    assert found.origin.source.line == 8 and "trained to the end" not in out
+    assert sum(path.stat().st_size for path in (tmp_path / "logs").iterdir()) < 25e6
+
+
+WORKER = """
+import json, os, sys
+index, *ports = sys.argv[1:]
+cluster = {"worker": [f"localhost:{port}" for port in ports]}
+task = {"type": "worker", "index": int(index)}
+os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+os.environ["TF_USE_LEGACY_KERAS"] = "1"
+import numpy as np
+import tensorflow as tf
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+x = np.ones((160, 2), "float32")
+x[5 * 16 + 11] = -1  # In the second worker's share.
+with strategy.scope():
+    model = tf.keras.Sequential([tf.keras.layers.Lambda(tf.math.log), tf.keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+try:
+    model.fit(tf.data.Dataset.from_tensor_slices((x, x[:, :1])).batch(16), verbose=0)
+finally:
+    print("left", model.optimizer.iterations.numpy(), model.get_weights())
+"""
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as sockets:
+        servers = [
+            sockets.enter_context(socket.create_server(("localhost", 0))) for _ in range(count)
+        ]
+        return [str(server.getsockname()[1]) for server in servers]
+
+
+@pytest.mark.parametrize(("on_harm", "updates"), [("stop", 5), ("skip", 9)])
+def test_workers_stop_or_skip_together(tmp_path, on_harm, updates):
+    (tmp_path / "train.py").write_text(WORKER)
+    command, ports = ("run", "--logdir", "logs", "--on-harm", on_harm, "train.py"), free_ports(2)
+
+    workers = [start(tmp_path, *command, str(index), *ports) for index in range(2)]
+    try:
+        printed = [worker.communicate(timeout=200)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+    first, second = (re.search(r"left (\d+) \[.*?float32\)\]", out, re.S) for out in printed)
+    assert first[0] == second[0] and int(first[1]) == updates and "nan" not in first[0]
+    found = tfdbg_triage.first_nan(tmp_path / "logs")
+    assert (found.origin.op_type, found.origin.worker, found.when.step) == (
+        "Log",
+        "worker/task:1",
+        5,
+    )
+
+
+REMOTE = """
+import subprocess, sys
+import tensorflow as tf
+
+cluster = tf.train.ClusterSpec({"worker": [f"localhost:{sys.argv[1]}"]})
+serve = f"import tensorflow as tf; tf.distribute.Server({cluster.as_dict()}, 'worker', 0).join()"
+server = subprocess.Popen([sys.executable, "-c", serve])
+try:
+    tf.config.experimental_connect_to_cluster(cluster)
+    with tf.device("/job:worker/task:0"):
+        weight = tf.Variable(1.0)
+
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(weight * x)
+            weight.assign_sub(tape.gradient(loss, weight))
+
+        for _ in range(3):
+            step(tf.ones(2))
+    print("trained to", float(weight))
+finally:
+    server.kill()
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--all-steps"]])
+def test_a_step_on_a_remote_worker_runs(tmp_path, options):
+    (tmp_path / "train.py").write_text(REMOTE)
+
+    process = start(tmp_path, "run", "--logdir", "logs", *options, "train.py", *free_ports(1))
+    try:
+        out, err = process.communicate(timeout=200)
+    finally:
+        process.kill()
+
+    assert "trained to -2.0" in out, err
+
+
+def test_without_tensorflow_nanwatch_stands_aside(tmp_path):
+    code = """
+import sys
+sys.modules["tensorflow"] = sys.modules["keras"] = None
+import tfdbg_triage
+print(tfdbg_triage.NanWatch("logs").wrap(abs)(-2))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+
+    assert done.stdout == "2\n" and "TensorFlow is not installed" in done.stderr

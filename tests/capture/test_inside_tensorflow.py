@@ -1,5 +1,6 @@
 """Runs the tests in inside/, each file in a process of its own, since they import TensorFlow."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -19,12 +20,18 @@ INSIDE = Path(__file__).with_name("inside")
         ("one_harm", 2),
         ("exact_state", 3),
         ("exact_state", 2),
-        ("custom_loops", 3),
-        ("plain_dumps", 3),
-        ("op_table", 3),
+        ("watched_runs", 3),
+        ("watched_runs", 2),
+        ("real_programs", 3),
+        ("real_programs", 2),
+        ("custom_loops", None),
+        ("plain_dumps", None),
+        ("op_table", None),
     ],
 )
 def test_inside_tensorflow(name, keras):
+    if keras == 3 and importlib.metadata.version("keras").startswith("2."):
+        pytest.skip("This TensorFlow is from before Keras 3.")
     environment = {**os.environ, "TF_USE_LEGACY_KERAS": str(int(keras == 2))}
     command = [
         sys.executable,

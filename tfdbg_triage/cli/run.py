@@ -1,6 +1,6 @@
 """`tfdbg-triage run`."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -22,10 +22,21 @@ def run(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", help="Let the script run on after harm is done.")
     ] = False,
+    all_steps: Annotated[
+        bool, typer.Option("--all-steps", help="Dump every op of every step. It is much slower.")
+    ] = False,
+    on_harm: Annotated[
+        str,
+        typer.Option(
+            metavar="stop|raise|skip",
+            help="End the script, raise NanFound in it, or drop the batch and go on.",
+        ),
+    ] = "stop",
 ) -> None:
-    """Run a training script, capture the batch that fails, and diagnose it."""
+    """Run a training script at full speed, and diagnose the step that fails."""
     from tfdbg_triage import capturing
     from tfdbg_triage.recorder.script import Script
 
     program = Script(script, arguments or [], is_module)
-    raise typer.Exit(capturing.run_script(logdir, program, keep_going))
+    options = capturing.Options(keep_going, all_steps, cast(capturing.OnHarm, on_harm))
+    raise typer.Exit(capturing.run_script(logdir, program, options))

@@ -27,7 +27,7 @@ class Elsewhere:
         self._possible: Unwatched | None = None
 
     def install(self, undo: ExitStack) -> None:
-        keras_steps.around_fit(undo, self._on_fit)
+        keras_steps.around(undo, "Model", "fit", self._on_fit)
         wrap(undo, tf.GradientTape, "gradient", self._on_gradient)
         wrap(undo, type(tf.function(print)), "__call__", self._on_call)
         wrap(undo, multiprocessing.process.BaseProcess, "start", self._on_process)

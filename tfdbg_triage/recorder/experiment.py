@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -31,24 +31,38 @@ class _Donor:
     rows: Sequence[int]
 
 
-def find_rows(trial: Trial, inputs: list[Any], healthy: list[Any] | None) -> Experiment:
+class Seen(NamedTuple):
+    """What the step's values and its dataflow show, which then needs only to be confirmed."""
+
+    rows: Sequence[int] = ()
+    inputs: Sequence[int] = ()
+
+
+def find_rows(
+    trial: Trial, inputs: list[Any], healthy: list[Any] | None, seen: Seen | None = None
+) -> Experiment:
     """`healthy` is the last batch that did no harm, if there was one."""
     try:
-        return _Search(trial, inputs).run(healthy)
+        return _Search(trial, inputs, seen or Seen()).run(healthy)
     except CannotRerun as cannot:
         return Experiment("not-run", cannot.obstacle)
     except (tf.errors.OpError, ValueError, TypeError):
         return Experiment("not-run", "raised")
 
 
+def batch_size(inputs: Sequence[Any]) -> int:
+    """The commonest number of rows, or 0."""
+    sizes = Counter(filter(None, map(batches.row_count, inputs)))
+    return sizes.most_common(1)[0][0] if sizes else 0
+
+
 class _Search:
-    def __init__(self, trial: Trial, inputs: list[Any]) -> None:
-        self._trial, self._inputs = trial, inputs
+    def __init__(self, trial: Trial, inputs: list[Any], seen: Seen) -> None:
+        self._trial, self._inputs, self._seen = trial, inputs, seen
         counts = [batches.row_count(value) for value in inputs]
-        sizes = Counter(filter(None, counts))
-        if not sizes:
+        self._size = batch_size(inputs)
+        if not self._size:
             raise CannotRerun("no-single-batch")
-        self._size = sizes.most_common(1)[0][0]
         self._rows = frozenset(range(self._size))
         self._batched = [index for index, count in enumerate(counts) if count == self._size]
         self._whole = [batches.joined(value) for value in inputs]
@@ -56,9 +70,14 @@ class _Search:
         self._reruns = 0
 
     def run(self, healthy: list[Any] | None) -> Experiment:
+        donors, suspects = self._earlier_rows(healthy), set(self._seen.rows)
+        if suspects and suspects < self._rows:
+            innocent = min(self._rows - suspects)
+            donor = donors[0] if donors else _Donor(self._whole, [innocent] * self._size)
+            if self._fails(donor, suspects) and not self._fails(donor, self._rows - suspects):
+                return self._confirmed(donor, suspects)
         if not self._rerun(self._inputs):
             return Experiment("not-reproduced")
-        donors = self._earlier_rows(healthy)
         if donors and self._fails(donors[0], ()):
             return Experiment("any-batch", reruns=self._reruns)
         donors = donors or self._own_rows()
@@ -81,9 +100,16 @@ class _Search:
                 or self._fails(donor, self._rows - guilty)
             ):
                 return Experiment("whole-batch", reruns=self._reruns)
+        return self._confirmed(first, guilty)
 
+    def _confirmed(self, first: _Donor, guilty: set[int]) -> Experiment:
         innocent = self._rows - guilty
-        curing = [i for i in self._batched if not self._fails(first, self._rows, {i: innocent})]
+
+        def curing_among(indices: list[int]) -> list[int]:
+            return [i for i in indices if not self._fails(first, self._rows, {i: innocent})]
+
+        traced = [index for index in self._batched if index in self._seen.inputs]
+        curing = curing_among(traced) or curing_among(sorted({*self._batched} - {*traced}))
         carrying = [i for i in curing if self._fails(first, (), {i: guilty})]
         found = tuple(sorted(guilty)), tuple(curing), tuple(carrying)
         return Experiment("confirmed", None, *found, self._reruns)

@@ -1,55 +1,146 @@
 """All that it takes to make the latest steps again: a snapshot, and what came in since."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tfdbg_triage.model.diagnosis import When
-from tfdbg_triage.recorder.tf.variables import Snapshot
+import numpy as np
 
-Fed = Callable[[], tuple[list[Callable[[], Any]], int]]
-"""After a call: a getter for each batch that it took, and their size in bytes."""
+from tfdbg_triage.recorder.tf import batches, variables
+from tfdbg_triage.recorder.tf.repeating import rerun
+from tfdbg_triage.recorder.tf.snapshots import Snapshot
+from tfdbg_triage.recorder.tf.step import RecordedStep
+from tfdbg_triage.recorder.tf.stepping import Stepper
+from tfdbg_triage.recorder.tf.variables import alive, census
+
+# A page may end early, to keep a replay short, once its snapshot costs this little beside it.
+_SHORTEST_SECONDS, _TIME_PER_SNAPSHOT = 0.5, 200
+_BYTES_A_SECOND, _SECONDS_A_VARIABLE = 4e9, 1e-5
+
+
+class Bounds(NamedTuple):
+    steps: int = 100
+    batch_bytes: int = 256 << 20
 
 
 class Entry(NamedTuple):
-    batch: Callable[[], Any]
-    when: When
+    step: RecordedStep
     changes: Snapshot | None
     """What callbacks and other functions did to the variables just before the step."""
-    loss: float | None
-    """As the program got it. A call of several steps shows only its last."""
 
 
 class Journal:
-    def __init__(self) -> None:
-        self.start: Snapshot | None = None
+    def __init__(self, bounds: Bounds) -> None:
+        self._bounds = bounds
+        self._start: Snapshot | None = None
+        self._logged: set[int] = set()
+        self._never_logged: set[int] = set()
+        self._changed: set[int] = set()
+        self._changes: Snapshot | None = None
+        self._size, self._steps, self._began = 0, 0, 0.0
+        self._longest: float | None = None
         self.entries: list[Entry] = []
-        self.size = 0
-        """In bytes, of all but `start`."""
-        self.last_call = 0
-        """How many of the entries it made."""
-        self.previous: Entry | None = None
-        """The last healthy step before `start`."""
+        self.is_exact = True
+        """Whether each step of a replay has measured just as it did in the run."""
 
-    def add(self, fed: Fed, first: When, changes: Snapshot | None, loss: float | None) -> bool:
-        """Returns whether the call made any step."""
-        batches, size = fed()
-        self.size += size + (changes.size if changes else 0)
-        self.last_call = len(batches)
-        for offset, batch in enumerate(batches):
-            in_epoch = None if first.batch is None else first.batch + offset
-            when = When(first.phase, (first.step or 0) + offset, first.epoch, in_epoch)
-            is_last = offset == len(batches) - 1
-            self.entries.append(
-                Entry(batch, when, None if offset else changes, loss if is_last else None)
-            )
-        return bool(batches)
+    @property
+    def start(self) -> Snapshot:
+        if self._start is None:
+            self._start = Snapshot(alive(set(census()) - self._logged), frugal=True)
+            self._start.logged, self._start.never_logged = set(self._logged), self._never_logged
+            self._began, self._longest = time.monotonic(), None
+        return self._start
 
-    def before(self, position: int) -> Entry | None:
-        return self.entries[position - 1] if position else self.previous
+    def note_changes(self, written: set[int]) -> bool:
+        """Made outside any step. Returns whether the page can go on."""
+        if not self.entries or not written.isdisjoint(self.start.logged):
+            return False
+        self._changed |= written
+        self._changes = Snapshot(alive(self._changed))
+        return True
 
-    def turn_page(self, healthy: int) -> None:
-        """Start afresh. So many of the entries were healthy."""
-        if last := self.before(healthy):
-            batch = last.batch()  # Its getter may hold every batch of its call.
-            self.previous = Entry(lambda: batch, last.when, None, None)
-        self.start, self.entries, self.size = None, [], 0
+    def add(self, step: RecordedStep) -> None:
+        self.entries.append(Entry(step, self._changes))
+        self._size += sum(map(batches.byte_size, batches.data_of(step.returned)))
+        self._size += step.size + sum(map(variables.byte_size, alive(self._changed)))
+        self._steps += step.count
+        self._changed, self._changes = set(), None
+
+    @property
+    def is_full(self) -> bool:
+        if self._longest is None:
+            cost = self.start.size / _BYTES_A_SECOND + len(census()) * _SECONDS_A_VARIABLE
+            self._longest = max(_SHORTEST_SECONDS, cost * _TIME_PER_SNAPSHOT)
+        return (
+            self._steps >= self._bounds.steps
+            or self._size >= self._bounds.batch_bytes
+            or time.monotonic() - self._began > self._longest
+        )
+
+    def turn_page(self) -> None:
+        if self._start is not None and self.entries:
+            self._logged = self._start.only_logged - self._never_logged
+        for entry in self.entries:  # Whoever keeps a step is not to keep the snapshot too.
+            entry.step.before = Snapshot()
+        self._start = self._changes = None
+        self.entries, self._changed, self._size, self._steps = [], set(), 0, 0
+
+    def replay(self) -> Iterator[RecordedStep]:
+        """Each step, with the variables as they were just before it. It is made on going on."""
+        self.start.restore(self.start.written)
+        self.is_exact = True
+        for step, changes in self.entries:
+            if changes:
+                changes.restore()
+            if step.loop is None:
+                yield step
+                self.is_exact &= _measure_alike(step, rerun(step, self.start))
+                continue
+            make, batches = step.loop
+            for offset, batch in enumerate(batches):
+                yield (part := _one_of_a_loop(step, offset, make, batch()))
+                rerun(part, self.start)
+
+    def weight_norm(self) -> float | None:
+        return variables.weight_norm(alive(self.start.written))
+
+
+def _measure_alike(step: RecordedStep, again: RecordedStep) -> bool:
+    pairs = zip(step.gauges.vectors, again.gauges.vectors, strict=False)
+    return all(np.array_equal(first, second, equal_nan=True) for first, second in pairs)
+
+
+def last_of(step: RecordedStep) -> RecordedStep:
+    """Itself, or for a call of several steps, the last one with the variables' present values."""
+    if step.loop is None:
+        return step
+    return _one_of_a_loop(step, step.count - 1, step.loop[0], step.loop[1][-1]())
+
+
+def _one_of_a_loop(whole: RecordedStep, offset: int, make: Any, batch: Any) -> RecordedStep:
+    """It is recorded by making it, which is then undone."""
+    stepper = _Once()
+    with stepper.listening():
+        try:
+            stepper.make_step(whole.phase or "train", whole.model, make, batch, "iterator")
+        except Exception as error:
+            if error is not stepper.made.error:
+                raise
+    part, when = stepper.made, whole.when
+    part.gauges.symptoms(part.before, set())
+    part.before.restore()
+    part.before, part.source = whole.before, whole.source
+    in_epoch = None if when.batch is None else when.batch + offset
+    part.when = replace(when, step=(when.step or 0) + offset, batch=in_epoch)
+    return part
+
+
+class _Once(Stepper):
+    made: RecordedStep
+
+    def next_before(self) -> Snapshot:
+        return Snapshot(frugal=True)
+
+    def finished(self, step: RecordedStep) -> None:
+        self.made = step

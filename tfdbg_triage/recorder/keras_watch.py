@@ -1,70 +1,82 @@
-"""One phase of a Keras model under watch."""
+"""`NanWatch`'s door to the recorder, where Keras or the caller says what each step is."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from tfdbg_triage.model.diagnosis import When
+import tensorflow as tf
+
+from tfdbg_triage.errors import UsageError
+from tfdbg_triage.recorder.guard import notify
+from tfdbg_triage.recorder.journal import Bounds
+from tfdbg_triage.recorder.lookout import Lookout, Settle
+from tfdbg_triage.recorder.session import is_recording as is_recording
 from tfdbg_triage.recorder.tf import keras_steps
-from tfdbg_triage.recorder.tf.step_loop import StepLoop
-from tfdbg_triage.recorder.watch import Watch
+from tfdbg_triage.recorder.tf.patching import using_op_callbacks
+from tfdbg_triage.recorder.watch import Settings
 
 
-class WatchedPhase:
-    """Stands in for the model's train or test function. `settle` is called after each step."""
+def obstacle(model: Any) -> str | None:
+    if tf.inside_function():
+        raise UsageError("Wrap the outermost step function: NanWatch cannot run in a tf.function.")
+    if not tf.executing_eagerly():
+        return "it needs eager execution; use `tfdbg-triage run`"
+    return None if keras_steps.can_split(model) else "the steps run in other processes"
 
-    def __init__(
-        self, model: Any, kind: str, watch: Watch, settle: Callable[[], None], singly: bool = False
-    ) -> None:
-        self._model, self._name, self._phase = model, f"{kind}_function", keras_steps.PHASES[kind]
-        self.watch, self._settle = watch, settle
-        self._stepwise = keras_steps.Stepwise(
-            model, kind, getattr(model, self._name), self._run, None if singly else self._run_loop
-        )
-        self.may_save: Callable[[int], bool] = lambda steps: False
-        self.epoch: int | None = None
-        self._step = self._batch = self._in_this_call = 0
-        self._logs: Any = None
+
+class KerasWatch(Lookout):
+    keeps_between = False
+
+    def __init__(self, settings: Settings, bounds: tuple[int, int], settle: Settle) -> None:
+        super().__init__(settings._replace(bounds=Bounds(*bounds)), settle)
+        self._phases: dict[str, _StandIn] = {}
+        self.begin()
+
+    @property
+    def is_over(self) -> bool:
+        return self.watch.over
+
+    def wrapped_step(self, step: keras_steps.OneStep, batch: Any) -> Any:
+        if not self.is_cutting:
+            return step(batch)
+        iterators = [leaf for leaf in tf.nest.flatten(batch) if isinstance(leaf, tf.data.Iterator)]
+        return self.make_step("train", None, step, batch, "arguments", next(iter(iterators), None))
+
+    def begin_phase(self, model: Any, kind: str) -> None:
+        if kind == "predict" and keras_steps.steps_a_call(model) > 1:
+            notify("NanWatch does not watch `predict` with steps_per_execution; `run` does")
+        elif kind not in self._phases:
+            self._phases[kind] = _StandIn(model, kind, self)
 
     def begin_epoch(self, epoch: int) -> None:
-        self.epoch, self._batch = epoch, 0
+        self.watch.logbook.calendar.begin_epoch(epoch)
 
-    def stand_in(self) -> None:
+    def hand_over(self, kind: str, take: Callable[[Any], bool]) -> None:
+        """To a Keras that has already taken the phase's function from the model."""
+        if phase := self._phases.get(kind):
+            phase.is_taken = take(phase)
+
+    def stand_in(self, kind: str) -> None:
+        if (phase := self._phases.get(kind)) and not phase.is_taken:
+            phase.take_place()
+
+    def close(self) -> None:
+        self.ear.close()
+        with using_op_callbacks():
+            self.watch.logbook.write("gave-up" if self.guard.failed else "finished")
+
+
+class _StandIn:
+    """For the model's train, test or predict function."""
+
+    def __init__(self, model: Any, kind: str, lookout: Lookout) -> None:
+        self._model, self._name, self.is_taken = model, f"{kind}_function", False
+        self._stepwise = keras_steps.Stepwise(model, kind, getattr(model, self._name), lookout)
+
+    def take_place(self) -> None:
         """For one call only, so that a `fit` which is interrupted leaves the model as it was."""
-        if not self.watch.over:
-            vars(self._model)[self._name] = self
+        vars(self._model)[self._name] = self
 
     def __call__(self, iterator: Any) -> Any:
         if vars(self._model).get(self._name) is self:
             vars(self._model)[self._name] = self._stepwise.original
-        self._in_this_call = 0
         return self._stepwise(iterator)
-
-    def stop(self) -> None:
-        self._model.stop_training = self._stepwise.stopped = True
-
-    def _run(self, step: keras_steps.OneStep, batch: Any) -> Any:
-        return self._watched(lambda when: self.watch.run(step, batch, when), lambda: 1)
-
-    def _run_loop(
-        self, step: keras_steps.OneStep, loop: StepLoop, iterator: Any, count: int
-    ) -> tuple[Any, int]:
-        fed = functools.cache(loop.last_batches)
-        call = functools.partial(self.watch.run_call, step, lambda: loop(iterator, count), fed)
-        return self._watched(call, lambda: len(fed()[0])), len(fed()[0])
-
-    def _watched(self, call: Callable[[When], Any], count: Callable[[], int]) -> Any:
-        in_epoch = self._batch if self._phase == "train" else None
-        try:
-            logs = call(When(self._phase, self._step, self.epoch, in_epoch))
-            done = count()
-            self._step, self._batch = self._step + done, self._batch + done
-            self._in_this_call += done
-            if self.may_save(self._in_this_call):
-                self.watch.glance()
-            if any(fault.skipped for fault in self.watch.faults):
-                return self._logs or self._model.get_metrics_result()
-            self._logs = logs
-            return logs
-        finally:
-            self._settle()

@@ -18,26 +18,28 @@ _STORE = Definition("the update", None, Meaning("assign", writes=True), eager=Tr
 _SPOILED = Health(finite=False)
 
 
+def loss_in(returned: Any) -> Any:
+    """The result so named, or else the first floating-point scalar."""
+    if isinstance(returned, Mapping) and (name := _loss_name(returned)):
+        return returned[name]
+    floats = (leaf for leaf in batches.parts(returned) if batches.is_float(leaf))
+    return next((leaf for leaf in floats if not len(getattr(leaf, "shape", ()))), None)
+
+
+def _loss_name(returned: Mapping[Any, Any]) -> str | None:
+    return next((name for name in ("total_loss", "loss") if name in returned), None)
+
+
 class Results:
-    """What a step returned. Its loss is the one so named, or else the first scalar."""
+    """What a step returned."""
 
     def __init__(self, returned: Any) -> None:
         floats = batches.float_arrays(returned)
-        named = (
-            returned.get("total_loss", returned.get("loss"))
-            if isinstance(returned, Mapping)
-            else None
-        )
         scalars = [array for array in floats if not array.ndim]
-        self.loss: Array | None = next(iter(batches.float_arrays(named) or scalars), None)
+        self.loss: Array | None = next(iter(batches.float_arrays(loss_in(returned))), None)
         self.arrays = [array for array in floats if array.ndim]
-        self.scalars = scalars if named is not None else scalars[1:]
-
-    @property
-    def mean_loss(self) -> float | None:
-        return (
-            None if self.loss is None else float(self.loss.mean() if self.loss.ndim else self.loss)
-        )
+        is_named = isinstance(returned, Mapping) and _loss_name(returned)
+        self.scalars = scalars if is_named else scalars[1:]
 
 
 def find_harm(

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from tfdbg_triage.model.capture import Capture, Weight
 from tfdbg_triage.model.diagnosis import Phase
 from tfdbg_triage.recorder.outline import Results, find_harm
 from tfdbg_triage.recorder.stopping import Stop
-from tfdbg_triage.recorder.tf import batches, keras_steps, variables
+from tfdbg_triage.recorder.tf import batches, exports, keras_steps, variables
 from tfdbg_triage.recorder.tf.dumping import DumpWriter
 from tfdbg_triage.recorder.tf.owners import MetricVariables
 from tfdbg_triage.recorder.tf.patching import using_op_callbacks
@@ -72,7 +72,9 @@ def _paused_dump(failure: Failure) -> Iterator[DumpWriter | None]:
     with tempfile.TemporaryDirectory(prefix="tfdbg-triage-", ignore_cleanup_errors=True) as folder:
         dump = DumpWriter(Path(folder))
         dump.paused = True
-        with dump.recording():
+        with ExitStack() as undo:
+            exports.remember_lines(undo)
+            undo.enter_context(dump.recording())
             yield dump
 
 
@@ -112,7 +114,7 @@ class _Saved:
         else:
             harmed = ()
         # The last update shows in no op, since nothing reads it.
-        state, metrics = MetricVariables().split(step.before.survey()[0])
+        state, metrics = MetricVariables().split(step.before.only(step.written).spoiled())
         results = Results(None if self._dump else outputs)
         state = [variable for variable in state if not self._dump or variable.trainable]
         for harm in find_harm(results, state, metrics):
@@ -143,12 +145,12 @@ def call(failure: Failure, target: Any) -> Rerun:
             stepper.step.before.restore()
             raise
         try:
-            saved.restore(first.before.variables)
+            saved.restore(first.variables)
             saved.begin()
             return saved.report(*once())
         finally:
             with using_op_callbacks():
-                first.before.restore()
+                first.before.restore(first.used)
 
 
 def _bind(target: Any, batch: Any, as_arguments: bool, phase: Phase | None) -> Callable[[], Any]:
@@ -223,12 +225,12 @@ class InScript(Stepper):
     def finished(self, step: RecordedStep) -> None:
         given, self._given = self._given, 0
         # Building a model or adapting a layer also takes batches, but uses few of the weights.
-        if not self._saved or not given or 2 * len(step.before.variables) < len(self._weights):
+        if not self._saved or not given or 2 * len(step.variables) < len(self._weights):
             return
         if self._restored:
             self.result = self._saved.report(step, step.returned)
             raise Stop
-        self._saved.restore(step.before.variables)
+        self._saved.restore(step.variables)
         self._restored = True
 
 

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tfdbg_triage.dump import sidecar
-from tfdbg_triage.model.capture import Capture, Experiment, Raised, Watched
+from tfdbg_triage.model.capture import Capture, Experiment, Raised
 from tfdbg_triage.model.diagnosis import RunUpPoint, When
 from tfdbg_triage.recorder.tf import batches
-from tfdbg_triage.recorder.tf.dumping import DumpWriter
 from tfdbg_triage.recorder.tf.step import RecordedStep
 
 RUN_UP_STEPS = 50
@@ -20,27 +18,20 @@ _BAD_LABEL = re.compile(
 _NODE = re.compile(r"\[\[\{\{node ([^}]+)\}\}\]\]|Detected at node '?([^\s']+)")
 
 
-def save(
-    dump: DumpWriter,
-    step: RecordedStep,
-    experiment: Experiment,
-    history: Sequence[RunUpPoint],
-    raised: Raised | None = None,
-    watched: Watched | None = None,
-    after_fault: bool = False,
-) -> None:
+def capture_of(
+    step: RecordedStep, experiment: Experiment, history: Sequence[RunUpPoint]
+) -> Capture:
     """`history` ends with the failing step."""
-    ids = step.ids_of_inputs()
     features = tuple(
         batches.to_feature(
             name,
             value,
             in_batch=index < step.batch_length,
-            tensor_ids=tuple(key for part in ids[index] for key in part),
+            tensor_ids=tuple(key for part in step.ids_of_inputs[index] for key in part),
         )
         for index, (name, value) in enumerate(zip(step.names, step.inputs, strict=True))
     )
-    capture = Capture(
+    return Capture(
         started=step.started,
         ended=step.ended,
         experiment=experiment,
@@ -49,13 +40,7 @@ def save(
         fed_by=step.fed_by,
         scopes=tuple(step.scopes.items()),
         history=tuple(replace(point, step=point.step - history[-1].step) for point in history),
-        raised=raised,
-        watched=watched,
-        xla_turned_off=dump.turned_xla_off,
-        after_fault=after_fault,
     )
-    sidecar.write(dump.prefix, capture)
-    sidecar.write_weights(dump.prefix, step.before.weights())
 
 
 def describe(error: Any, when: When) -> Raised:

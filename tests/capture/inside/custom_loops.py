@@ -1,5 +1,6 @@
 """`capture`, `NanWatch` and `rerun` on hand-written loops."""
 
+import functools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ import tfdbg_triage
 from tfdbg_triage.dump import sidecar
 from tfdbg_triage.dump.files import find_file_sets
 from tfdbg_triage.errors import UsageError
-from tfdbg_triage.model.diagnosis import When
 from tfdbg_triage.recorder import session, watch
 
 
@@ -43,14 +43,19 @@ def batched(data):
     return tf.data.Dataset.from_tensor_slices(data).batch(8)
 
 
-def captured(logdir, step, data, **options):
+def watched_to_the_end(logdir, step, data, **options):
     with tfdbg_triage.capture(logdir, **options) as recording:
         for batch in data:
             step(batch)
     return recording.diagnosis
 
 
-def test_ragged_rows(tmp_path):
+@pytest.fixture(params=[False, True], ids=["watched", "all steps"])
+def captured(request):
+    return functools.partial(watched_to_the_end, all_steps=request.param)
+
+
+def test_ragged_rows(captured, tmp_path):
     lists = [[1.0] * (1 + row % 3) for row in range(32)]
     lists[19] = []
     step, _ = learner(lambda batch: tf.reduce_mean(batch["clicks"], axis=1))
@@ -61,7 +66,7 @@ def test_ragged_rows(tmp_path):
     assert not tfdbg_triage.rerun(tmp_path, step).finite
 
 
-def test_sparse_rows(tmp_path):
+def test_sparse_rows(captured, tmp_path):
     x = numbers()
     x[21] = [0, -2, 0]
     step, _ = learner(lambda batch: log_of_sum(tf.sparse.to_dense(batch)))
@@ -69,7 +74,7 @@ def test_sparse_rows(tmp_path):
     assert (found.rows, found.row_values[0].value) == ((5,), "{1: -2}")
 
 
-def test_text_is_shown_with_nothing_hidden_and_nothing_obeyed(tmp_path, capsys):
+def test_text_is_shown_with_nothing_hidden_and_nothing_obeyed(captured, tmp_path, capsys):
     texts = [b"abc"] * 24
     texts[12] = "\u200b\x1b[2J".encode() + b"\xff"
 
@@ -83,7 +88,7 @@ def test_text_is_shown_with_nothing_hidden_and_nothing_obeyed(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("decorate", [tf.function, lambda step: step], ids=["graph", "eager"])
-def test_numpy_batches_from_one_reused_buffer(tmp_path, decorate):
+def test_numpy_batches_from_one_reused_buffer(captured, tmp_path, decorate):
     def refilled():
         buffer = np.empty((8, 3), "float32")
         for part in np.split(numbers(26), 6):
@@ -94,14 +99,14 @@ def test_numpy_batches_from_one_reused_buffer(tmp_path, decorate):
     assert (found.when.step, found.rows, found.row_values[0].value) == (3, (2,), "[0, 0, 0]")
 
 
-def test_a_function_that_fetches_its_own_batch(tmp_path):
+def test_a_function_that_fetches_its_own_batch(captured, tmp_path):
     step, _ = learner(lambda batch: log_of_sum(batch["x"]))
     fetching = tf.function(lambda iterator: step(next(iterator)))
     found = captured(tmp_path, fetching, [iter(batched({"x": numbers(26)}))] * 6)
     assert (found.when.step, found.rows, found.inputs[0].name) == (3, (2,), "x")
 
 
-def test_no_rows_from_a_call_that_holds_many_steps(tmp_path):
+def test_no_rows_from_a_call_that_holds_many_steps(captured, tmp_path):
     step, _ = learner(log_of_sum)
 
     @tf.function
@@ -114,13 +119,13 @@ def test_no_rows_from_a_call_that_holds_many_steps(tmp_path):
     assert "many steps" in found.rows_note
 
 
-def test_the_first_step_is_searched_with_its_own_healthy_rows(tmp_path):
+def test_the_first_step_is_searched_with_its_own_healthy_rows(captured, tmp_path):
     found = captured(tmp_path, learner(log_of_sum)[0], batched(numbers(0, 7)))
     assert (found.when.step, found.rows) == (0, (0, 7))
 
 
 @pytest.mark.parametrize("having_it", [[3, 11], range(16)])
-def test_no_rows_when_the_batch_lacks_something(tmp_path, having_it):
+def test_no_rows_when_the_batch_lacks_something(captured, tmp_path, having_it):
     x = numbers()
     x[having_it, 0] = 5
     step, _ = learner(lambda batch: tf.boolean_mask(batch[:, 1], batch[:, 0] > 2))
@@ -128,7 +133,7 @@ def test_no_rows_when_the_batch_lacks_something(tmp_path, having_it):
     assert (found.verdict, found.when.step, found.rows) == ("harmful", 2, None)
 
 
-def test_no_rows_when_the_state_is_to_blame(tmp_path):
+def test_no_rows_when_the_state_is_to_blame(captured, tmp_path):
     countdown = tf.Variable(4.0, trainable=False)
     step, _ = learner(lambda batch: batch[:, 0] / countdown.assign_sub(1))
     found = captured(tmp_path, step, batched(numbers()))
@@ -136,7 +141,7 @@ def test_no_rows_when_the_state_is_to_blame(tmp_path):
     assert "healthy before" in found.rows_note
 
 
-def test_keep_going_runs_to_the_end_as_if_unobserved(tmp_path, capfd):
+def test_keep_going_runs_to_the_end_as_if_unobserved(captured, tmp_path, capfd):
     calls = tf.Variable(0)
 
     def counted(batch):
@@ -154,9 +159,9 @@ def test_a_harmless_inf_does_not_stop_the_program_nor_hide_a_later_fault(tmp_pat
         return tf.nn.softmax(scores)[:, 0] * log_of_sum(batch)
 
     step, _ = learner(masked, lambda step: step)
-    assert captured(tmp_path / "sound", step, batched(numbers())).verdict == "harmless"
-    assert not list((tmp_path / "sound").glob("*.npz"))
-    found = captured(tmp_path / "faulty", step, batched(numbers(44)))
+    assert watched_to_the_end(tmp_path / "sound", step, batched(numbers())).verdict == "harmless"
+    assert not sidecar.read(find_file_sets(tmp_path / "sound")[0]).features
+    found = watched_to_the_end(tmp_path / "faulty", step, batched(numbers(44)))
     assert (found.origin.op_type, found.when.step, found.rows) == ("Log", 5, (4,))
 
 
@@ -166,22 +171,24 @@ def test_a_fault_in_the_capture_leaves_the_training_alone(tmp_path, monkeypatch,
     reference_step, reference = learner(log_of_sum)
     for batch in batched(numbers()):
         reference_step(batch)
-    assert captured(tmp_path, step, batched(numbers())).verdict == "clean"
-    assert float(weight) == pytest.approx(float(reference))
+    found = watched_to_the_end(tmp_path, step, batched(numbers()))
+    assert (found.verdict, found.gaps[0].reason) == ("inconclusive", "gave-up")
+    assert float(weight) == float(reference)
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
 
 def test_a_fault_in_the_watch_leaves_the_training_alone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(watch.Snapshot, "survey", lambda *_: 1 / 0)
+    monkeypatch.setattr(watch.Watch, "turn_page", lambda *_: 1 / 0)
     step = tfdbg_triage.NanWatch(tmp_path, every=2).wrap(learner(log_of_sum)[0])
     assert len([step(batch) for batch in batched(numbers())]) == 6
     assert capsys.readouterr().err.count("ZeroDivisionError") == 1
 
 
-def test_an_exported_model_is_clean_and_is_seen_into_when_loaded(tmp_path):
+@pytest.mark.parametrize("all_steps", [False, True])
+def test_an_exported_model_is_clean_and_is_seen_into_when_loaded(tmp_path, all_steps):
     module = tf.Module()
     module.score = tf.function(log_of_sum, input_signature=[tf.TensorSpec([None, 3])])
-    with tfdbg_triage.capture(tmp_path / "dump") as recording:
+    with tfdbg_triage.capture(tmp_path / "dump", all_steps=all_steps) as recording:
         module.score(numbers())
         tf.saved_model.save(module, str(tmp_path / "model"))
         loaded = tf.saved_model.load(str(tmp_path / "model"))
@@ -193,7 +200,7 @@ def test_an_exported_model_is_clean_and_is_seen_into_when_loaded(tmp_path):
     assert recording.diagnosis.rows == (2,)
 
 
-def test_the_backward_function_of_a_taped_call_is_traced(tmp_path):
+def test_the_backward_function_of_a_taped_call_is_traced(captured, tmp_path):
     weight = tf.Variable(1.0)
     length = tf.function(lambda x: tf.sqrt(tf.reduce_sum(tf.square(weight * x), axis=1)))
 
@@ -212,7 +219,7 @@ def test_a_dataset_made_in_the_block_still_works_after_it(tmp_path):
     assert len(list(data)) == 6
 
 
-def test_tensorflows_own_reader_opens_the_dump(tmp_path):
+def test_tensorflows_own_reader_opens_the_dump(captured, tmp_path):
     from tensorflow.python.debug.lib import debug_events_monitors, debug_events_reader
 
     captured(tmp_path, learner(log_of_sum)[0], batched(numbers(20)))
@@ -238,7 +245,7 @@ def test_a_wrapped_step_raises_with_the_diagnosis_and_the_last_good_weight(tmp_p
 
 
 @pytest.mark.parametrize("watching", [False, True])
-def test_a_scalar_spoiled_in_one_step_is_not_blamed_on_the_next(tmp_path, watching):
+def test_a_scalar_spoiled_in_one_step_is_not_blamed_on_the_next(captured, tmp_path, watching):
     level = tf.Variable(0.0, trainable=False)
 
     def centred(batch):
@@ -258,33 +265,51 @@ def test_a_scalar_spoiled_in_one_step_is_not_blamed_on_the_next(tmp_path, watchi
 
 def test_a_failure_that_does_not_replay_is_admitted_and_its_batch_kept(tmp_path):
     calls = iter(range(100))
-    step, _ = learner(lambda x: x[:, 0] * (np.nan if next(calls) == 2 else 1), lambda step: step)
+
+    def flaky(x):
+        def factor(_):
+            return tf.numpy_function(
+                lambda: np.float32("nan" if next(calls) == 2 else 1), [], "float32"
+            )
+
+        return x[:, 0] * tf.reduce_sum(tf.map_fn(factor, tf.ones(1)))  # Inside a loop.
+
+    step, weight = learner(flaky)
     watched = tfdbg_triage.NanWatch(tmp_path).wrap(step)
     with pytest.raises(tfdbg_triage.NanFound) as raised:
         for batch in batched(numbers()):
+            last_good = float(weight)
             watched(batch)
     found = raised.value.diagnosis
     assert (found.verdict, found.origin, found.rows, found.when.step) == ("harmful", None, None, 2)
-    assert found.gaps[0].kind == "replay-differs"
+    assert (found.gaps[0].kind, float(weight)) == ("replay-differs", last_good)
     kept = sidecar.read(find_file_sets(tmp_path)[0]).features[0].values
     np.testing.assert_array_equal(kept, numbers()[16:24])
 
 
-def test_the_batches_kept_stay_within_their_bound(tmp_path):
-    step, _ = learner(log_of_sum)
-    watcher = watch.Watch(tmp_path, watch.Bounds(100, 250), bool, "go-back", is_graph=True)
-    held = []
-    for batch in batched(numbers()):
-        watcher.run(step, batch, When("train", 0))
-        held.append(len(watcher._journal.entries))
-    assert held == [1, 2, 0, 1, 2, 0]
+def test_the_batches_kept_stay_within_their_bound(tmp_path, monkeypatch):
+    held, turn_page = [], watch.Journal.turn_page
+    monkeypatch.setattr(
+        watch.Journal, "turn_page", lambda j: (held.append(len(j.entries)), turn_page(j))
+    )
+    step = tfdbg_triage.NanWatch(tmp_path, max_batch_bytes=250).wrap(learner(log_of_sum)[0])
+    list(map(step, batched(numbers())))
+    assert held == [3, 3]
+
+
+def test_a_wrapped_step_may_take_an_iterator(tmp_path):
+    step, _ = learner(lambda batch: log_of_sum(batch["x"]))
+    watched = tfdbg_triage.NanWatch(tmp_path).wrap(tf.function(lambda source: step(next(source))))
+    with pytest.raises(tfdbg_triage.NanFound) as raised:
+        list(map(watched, [iter(batched({"x": numbers(26)}))] * 6))
+    assert (raised.value.diagnosis.when.step, raised.value.diagnosis.rows) == (3, (2,))
 
 
 def test_misuse_is_refused_before_any_training(tmp_path):
-    with pytest.raises(UsageError, match="takes an iterator"):
-        tfdbg_triage.NanWatch(tmp_path).wrap(next)(iter(batched(numbers())))
     with pytest.raises(UsageError, match="local folder"):
         tfdbg_triage.NanWatch("s3://bucket/logs")
+    with pytest.raises(UsageError, match="all steps"):
+        tfdbg_triage.capture(tmp_path, all_steps=True, on_harm="skip").__enter__()
     with tfdbg_triage.capture(tmp_path), pytest.raises(UsageError, match="already under way"):
         tfdbg_triage.capture(tmp_path).__enter__()
     with pytest.raises(UsageError, match="no saved batch"):

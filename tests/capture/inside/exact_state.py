@@ -10,10 +10,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import tfdbg_triage
+from tests.capture.inside.releases import IS_KERAS_2, keras
 from tfdbg_triage.errors import UsageError
 
-keras = tf.keras
-IS_KERAS_2 = hasattr(keras.Model, "_configure_steps_per_execution")
 BATCH = 16
 FIT = {"shuffle": False, "verbose": 0}
 
@@ -70,16 +69,19 @@ class Meddler(keras.callbacks.Callback):
         self.states.append(state(self.model))
 
 
-@settings(max_examples=8, phases=[Phase.generate])
+@settings(max_examples=6, phases=[Phase.generate])
 @given(
     optimizer=st.sampled_from(["SGD", "Adam", "RMSprop"]),
-    layers=st.sets(st.sampled_from(["dense", "norm", *["dropout"] * (not IS_KERAS_2)])),
+    layers=st.sets(st.sampled_from(["dense", "norm", "dropout"])),
     ways=st.sets(st.sampled_from(["rate", "anneal", "clip", "function"]), min_size=1),
     options=st.sampled_from([{}, {"jit_compile": True}, {"run_eagerly": True}]),
     every=st.integers(1, 40),
     fault=st.integers(1, 29),
 )
 def test_the_state_is_a_twins(tmp_path_factory, optimizer, layers, ways, options, every, fault):
+    if IS_KERAS_2 and "jit_compile" in options:
+        layers -= {"dropout"}  # Under XLA it ignores the seed, so there can be no twin.
+
     def train(data, *watch):
         keras.utils.set_random_seed(0)
         strength = tf.Variable(1.0, trainable=False)
@@ -94,15 +96,21 @@ def test_the_state_is_a_twins(tmp_path_factory, optimizer, layers, ways, options
             [make[name]() for name in sorted(layers)],
             **options,
         )
+        models.append(model)
         model.fit(data, callbacks=[meddler := Meddler(ways, strength), *watch], **FIT)
         return state(model), meddler.states
 
-    watch = tfdbg_triage.NanWatch(tmp_path_factory.mktemp("logs"), every)
+    models, watch = [], tfdbg_triage.NanWatch(tmp_path_factory.mktemp("logs"), every)
     twin, before_each_step = train(batches(30))
 
     assert train(batches(30), watch)[0] == twin and watch.diagnosis is None
     assert train(batches(30, fault), watch)[0] == before_each_step[fault]
     assert (watch.diagnosis.when.step, watch.diagnosis.rows) == (fault, (3,))
+    with tfdbg_triage.capture(tmp_path_factory.mktemp("logs")):
+        assert train(batches(30))[0] == twin
+    with tfdbg_triage.capture(tmp_path_factory.mktemp("logs")):
+        train(batches(30, fault))
+    assert state(models[-1]) == before_each_step[fault]
 
 
 @pytest.mark.parametrize("decorate", [tf.function, lambda step: step])
@@ -126,21 +134,65 @@ def test_what_another_step_changes_survives(tmp_path, decorate):
     assert [variable.numpy().tolist() for variable in (mine, theirs, turns)] == good
 
 
-def test_a_replay_that_differs_is_admitted_and_gives_up_no_training(tmp_path, capsys):
-    done, weight = tf.Variable(0), tf.Variable(1.0)
+@pytest.mark.parametrize("in_a_loop", [False, True])
+@pytest.mark.parametrize("jit", [False, True])
+def test_random_ops_with_hidden_state_leave_the_exact_state(tmp_path, jit, in_a_loop):
+    weight = tf.Variable(1.0)
 
-    @tf.function
+    @tf.function(jit_compile=jit)
     def step(x):
-        done.assign_add(1)
-        return weight.assign_add(tf.reduce_mean(tf.math.log(x) * tf.random.uniform(())))
+        noise = (
+            tf.map_fn(lambda v: v * tf.random.uniform(()), x)
+            if in_a_loop
+            else tf.random.uniform([8])
+        )
+        return weight.assign_add(tf.reduce_mean(tf.math.log(x) * noise))
 
     watched = tfdbg_triage.NanWatch(tmp_path).wrap(step)
     with pytest.raises(tfdbg_triage.NanFound):
         for turn in itertools.count():
+            last_good = float(weight)
             watched(tf.fill([8], -1.0 if turn == 30 else 2.5))
 
-    assert int(done) == 30 and np.isfinite(weight.numpy())
-    assert "the values are a replay's" in capsys.readouterr().err
+    assert (turn, float(weight)) == (30, last_good)
+
+
+def test_a_compiled_step_may_return_a_draw_of_dynamic_size(tmp_path):
+    @tf.function(jit_compile=True)
+    def step(x):
+        return tf.random.uniform(tf.shape(tf.unique(x)[0]))
+
+    watched = tfdbg_triage.NanWatch(tmp_path).wrap(step)
+
+    assert [len(watched(tf.constant([1, 2, 2, n]))) for n in (1, 3)] == [2, 3]
+
+
+def test_seeded_draws_go_on_as_they_would_have(tmp_path):
+    def draws(watched_from, watched_until):
+        tf.random.set_seed(5)
+        step = tf.function(lambda: tf.random.normal(()))
+        watched = tfdbg_triage.NanWatch(tmp_path).wrap(step)
+        return [float((watched if watched_from <= n < watched_until else step)()) for n in range(9)]
+
+    assert draws(0, 0) == draws(0, 4) == draws(3, 6)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_large_table_is_put_back_from_its_rows(tmp_path, jit):
+    optimizer = "Adagrad" if IS_KERAS_2 else "SGD"  # Those that update only the rows looked up.
+
+    def train(steps, *watch):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Embedding(50_000, 8), keras.layers.Flatten(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+        model.compile(getattr(keras.optimizers, optimizer)(0.1), "mse", jit_compile=jit)
+        ids, y = np.random.default_rng(0).integers(0, 40, (400, 3)), np.ones((400, 1))
+        y[23 * BATCH + 2] = np.nan
+        model.fit(ids[: steps * BATCH], y[: steps * BATCH], BATCH, callbacks=list(watch), **FIT)
+        return state(model)
+
+    assert train(25, watch := tfdbg_triage.NanWatch(tmp_path, every=9)) == train(23)
+    assert watch.diagnosis.rows == (2,)
 
 
 def test_a_step_that_returns_nothing_is_caught_at_once(tmp_path):

@@ -7,14 +7,13 @@ import pytest
 import tensorflow as tf
 
 import tfdbg_triage
+from tests.capture.inside.releases import IS_EARLY_KERAS_3, IS_KERAS_2, innermost, keras
 from tfdbg_triage.dump import sidecar
 from tfdbg_triage.dump.files import find_file_sets
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-keras = tf.keras
-IS_KERAS_2 = hasattr(keras.Model, "_configure_steps_per_execution")
 QUIETLY = {"batch_size": 8, "shuffle": False, "verbose": 0}
 
 
@@ -58,13 +57,19 @@ def test_watching_changes_nothing_in_a_healthy_run(tmp_path, options):
             model.layers[2].rate = 0.0  # Under XLA its dropout ignores the seed.
         x, y = table()
         data = tf.data.Dataset.from_tensor_slices((x[:157], y[:157])).shuffle(99, seed=1).batch(8)
-        if not IS_KERAS_2:
+        if IS_EARLY_KERAS_3:
+            data = data.take(18)  # It leaves to chance what a call that runs out does.
+        elif not IS_KERAS_2:
             data = data.filter(lambda *_: True)  # Of unknown length, so that it runs out mid-call.
         fit = model.fit(data, epochs=2, validation_data=(x, y), callbacks=callbacks, verbose=0)
         outcomes.append((model, fit.history))
     assert same_weights(outcomes[0][0], outcomes[1][0])
     assert outcomes[0][1] == outcomes[1][1]
-    assert not list(tmp_path.iterdir())
+    found = tfdbg_triage.first_nan(tmp_path)
+    assert (found.verdict, dict(found.run.steps)["train"]) == (
+        "clean",
+        36 if IS_EARLY_KERAS_3 else 40,
+    )
 
 
 def test_watch_finds_the_row_under_xla_dropout_shuffling_and_several_steps_a_call(tmp_path):
@@ -78,7 +83,7 @@ def test_watch_finds_the_row_under_xla_dropout_shuffling_and_several_steps_a_cal
     watch = tfdbg_triage.NanWatch(tmp_path, every=5)
     history = model.fit(data, epochs=3, callbacks=[watch], verbose=0).history
     found = watch.diagnosis
-    assert (found.origin.op_type, found.origin.layer.split("/")[-1]) == ("RealDiv", "shares")
+    assert (found.origin.op_type, innermost(found.origin.layer)) == ("RealDiv", "shares")
     assert (found.when.step, found.rows) == (place // 8, (place % 8,))
     assert f"step {place // 8} " in found.summary
     assert found.row_values[0].value == "[0, 0, 0, 0]"
@@ -96,10 +101,8 @@ def test_watch_leaves_exactly_the_last_good_weights_and_rerun_tries_a_fix(tmp_pa
 
     schedule = keras.callbacks.LambdaCallback(on_batch_begin=rate)
     model = expected = build()
-    model.layers[2].rate = 0.0 if IS_KERAS_2 else 0.25  # Keras 2's dropout cannot be rewound.
     expected.fit(x[:104], y[:104], callbacks=[schedule], **QUIETLY)
     model = build()
-    model.layers[2].rate = expected.layers[2].rate
     model.fit(x, y, callbacks=[schedule, tfdbg_triage.NanWatch(tmp_path)], **QUIETLY)
     assert same_weights(model, expected)
 
@@ -140,6 +143,7 @@ def test_watch_explains_a_label_out_of_range(tmp_path, jit):
     found = tfdbg_triage.first_nan(tmp_path)
     assert (found.verdict, found.cause.kind) == ("harmful" if jit else "inconclusive", "bad-label")
     assert (found.when.step, found.rows, found.inputs[0].index) == (5, (3,), 1)
+    assert not jit or found.origin.evidence == "observed"
     assert found.row_values[0].value in ("3", "[3]")
 
 
@@ -149,7 +153,10 @@ def test_capture_explains_a_label_that_xla_would_have_turned_into_nan(tmp_path):
     labels[43] = -1
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model = build(loss=loss, units=3, jit_compile=True)
-    with pytest.raises(tf.errors.InvalidArgumentError), tfdbg_triage.capture(tmp_path) as recording:
+    with (
+        pytest.raises(tf.errors.InvalidArgumentError),
+        tfdbg_triage.capture(tmp_path, all_steps=True) as recording,
+    ):
         model.fit(x, labels, **QUIETLY)
     found = recording.diagnosis
     assert (found.verdict, found.cause.kind) == ("harmful", "bad-label")
@@ -183,15 +190,16 @@ def test_an_interrupted_fit_leaves_the_model_unwatched(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_capture_works_twice_on_a_model_compiled_with_xla_and_already_trained(tmp_path):
+@pytest.mark.parametrize("all_steps", [False, True])
+def test_capture_works_twice_on_a_model_compiled_with_xla_and_already_trained(tmp_path, all_steps):
     model = build(jit_compile=True, steps_per_execution=4)
     model.fit(*table(), **QUIETLY)
     good = model.get_weights()
-    with tfdbg_triage.capture(tmp_path) as first:
+    with tfdbg_triage.capture(tmp_path, all_steps=all_steps) as first:
         model.fit(*table(), validation_split=0.2, **QUIETLY)
         model.predict(table()[0], batch_size=80, verbose=0)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with tfdbg_triage.capture(tmp_path) as second:
+    with tfdbg_triage.capture(tmp_path, all_steps=all_steps) as second:
         model.fit(*table(50), **QUIETLY)
         pytest.fail("training should have been stopped")
     assert first.diagnosis.verdict == "clean"
@@ -229,7 +237,7 @@ def test_capture_names_the_layer_in_eager_code(tmp_path):
     with tfdbg_triage.capture(tmp_path) as recording:
         build(run_eagerly=True).fit(*table(17), **QUIETLY)
     found = recording.diagnosis
-    assert (found.origin.layer.split("/")[-1], found.when.step, found.rows) == ("shares", 2, (1,))
+    assert (innermost(found.origin.layer), found.when.step, found.rows) == ("shares", 2, (1,))
 
 
 @pytest.mark.parametrize("watching", [False, True])

@@ -47,13 +47,19 @@ def captured(logdir, train):
     return recording.diagnosis
 
 
+def dumped(logdir, train):
+    with tfdbg_triage.capture(logdir, all_steps=True) as recording:
+        train([])
+    return recording.diagnosis
+
+
 def watched(logdir, train):
     watch = tfdbg_triage.NanWatch(logdir)
     train([watch])
     return watch.diagnosis
 
 
-in_every_way = pytest.mark.parametrize("observed", [plainly, captured, watched])
+in_every_way = pytest.mark.parametrize("observed", [plainly, captured, dumped, watched])
 
 
 @in_every_way
@@ -141,7 +147,7 @@ def test_a_watched_fault_has_its_true_step_everywhere(tmp_path):
     run = tfdbg_triage.load(tmp_path)
 
     assert {found.when.step, *(damage.when.step for damage in found.damage)} == {FAULTY_STEP}
-    assert set(run.ops(step=FAULTY_STEP).step) == set(run.steps().step) == {FAULTY_STEP}
+    assert set(run.ops(step=FAULTY_STEP).step) == {FAULTY_STEP} == {max(run.steps().step)}
     for figure in (run.plot_timeline(), run.plot_history(), run.plot_loss()):
         assert str(FAULTY_STEP) in figure.to_json().partition('"template"')[0]
     assert "step 0" not in run.to_html(linked_scripts=True)

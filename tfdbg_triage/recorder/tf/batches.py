@@ -14,17 +14,26 @@ from tensorflow.python.util import nest
 from tfdbg_triage.errors import UsageError
 from tfdbg_triage.model.capture import Array, Feature, Layout
 
+_NUMPYS_FLOATS = (np.float16, np.float32, np.float64)
 STRING_BYTES = 24
 """What TensorFlow spends on a string, besides its text."""
 
 
+def is_tensor(value: Any) -> bool:
+    return type(value) is EagerTensor
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
 def is_data(value: Any) -> bool:
+    if type(value) is EagerTensor:
+        return bool(value.dtype.is_numpy_compatible)
     if isinstance(value, PerReplica):
         return all(map(is_data, value.values))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufcSUO"
-    if isinstance(value, EagerTensor):
-        return bool(value.dtype.is_numpy_compatible)
     return isinstance(value, tf.RaggedTensor | tf.SparseTensor)
 
 
@@ -50,7 +59,7 @@ def with_data(batch: Any, data: Sequence[Any]) -> Any:
 
 def parts(value: Any) -> list[Any]:
     """The plain tensors or arrays that make up one input."""
-    return list(tf.nest.flatten(value, expand_composites=True))
+    return [value] if type(value) is EagerTensor else tf.nest.flatten(value, expand_composites=True)
 
 
 def tensor_ids(value: Any) -> list[int]:
@@ -59,33 +68,30 @@ def tensor_ids(value: Any) -> list[int]:
 
 def to_numpy(tensor: Any) -> Array:
     values = np.asarray(tensor._numpy(), object if tensor.dtype == tf.string else None)
-    return values.astype(np.float32) if tensor.dtype == tf.bfloat16 else values
+    is_foreign = tensor.dtype.is_floating and values.dtype.type not in _NUMPYS_FLOATS
+    return values.astype(np.float32) if is_foreign else values
+
+
+def is_float(leaf: Any) -> bool:
+    if isinstance(leaf, EagerTensor):
+        return bool(leaf.dtype.is_floating)
+    return isinstance(leaf, float | np.floating | np.ndarray) and np.asarray(leaf).dtype.kind == "f"
 
 
 def float_arrays(values: Any) -> list[Array]:
     """The floating-point tensors, arrays and numbers in a nest of them."""
-    arrays = (
-        to_numpy(leaf) if isinstance(leaf, EagerTensor) else np.asarray(leaf)
-        for leaf in parts(values)
-        if (
-            leaf.dtype.is_floating
-            if isinstance(leaf, EagerTensor)
-            else isinstance(leaf, float | np.floating | np.ndarray)
-        )
-    )
-    return [array for array in arrays if array.dtype.kind == "f"]
-
-
-def is_shared_out(batch: Any) -> bool:
-    return any(isinstance(value, PerReplica) for value in data_of(batch))
+    floats = filter(is_float, parts(values))
+    return [to_numpy(v) if isinstance(v, EagerTensor) else np.asarray(v) for v in floats]
 
 
 def byte_size(value: Any) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
     if not isinstance(value, EagerTensor):
-        return sum(map(byte_size, parts(value)))
+        return sum(byte_size(part) for part in parts(value) if part is not value)
     size = math.prod(value._shape_tuple())
+    if not value.dtype.is_numpy_compatible:
+        return 0
     if value.dtype is tf.string:
         return STRING_BYTES * size + sum(map(len, to_numpy(value).flat))
     return int(size * value.dtype.size)
@@ -208,3 +214,18 @@ def build(layout: Layout, feature_at: Callable[[int], Any]) -> Any:
     if layout.kind == "dict":
         return dict(zip(layout.keys, items, strict=True))
     return items if layout.kind == "list" else tuple(items)
+
+
+def same_values(first: Any, second: Any) -> bool:
+    """Whether `second` could be `first` after a trip through NumPy."""
+    pair = (first, second)
+    if not all(isinstance(v, np.ndarray | tf.Tensor) and is_data(v) for v in pair):
+        return False
+    if tuple(first.shape) != tuple(second.shape) or not len(first.shape):
+        return False
+    left, right = (to_numpy(joined(value)) for value in pair)
+    if object in (left.dtype, right.dtype):
+        return bool(np.array_equal(left, right))
+    with np.errstate(all="ignore"):
+        left = left.astype(right.dtype) if right.dtype.kind == "f" else left
+    return bool(np.array_equal(left, right, equal_nan=True))

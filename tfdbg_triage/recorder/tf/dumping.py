@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import tensorflow as tf
 from tensorflow.core.protobuf import debug_event_pb2
 from tensorflow.python.debug.lib import dumping_callback
 from tensorflow.python.eager import function as function_lib
@@ -20,21 +19,17 @@ from tensorflow.python.eager.polymorphic_function import (
     tracing_compilation,
 )
 from tensorflow.python.framework import function_def_to_graph, op_callbacks
-from tensorflow.python.saved_model import function_deserialization, save
-from tensorflow.python.util import tf_stack
+from tensorflow.python.saved_model import save
 
 from tfdbg_triage.dump.files import NAME_PREFIX
-from tfdbg_triage.recorder import logdir, script
+from tfdbg_triage.recorder import logdir
+from tfdbg_triage.recorder.guard import Guard
 from tfdbg_triage.recorder.tf import patching
-from tfdbg_triage.recorder.tf.functions import XLA_ATTRIBUTES, mute
-from tfdbg_triage.recorder.tf.patching import (
-    Guard,
-    Made,
-    notify,
-    op_callback,
-    using_op_callbacks,
-    wrap,
-)
+from tfdbg_triage.recorder.tf.bodies import XLA_ATTRIBUTES
+from tfdbg_triage.recorder.tf.editing import disarm_debug_op, drop_xla
+from tfdbg_triage.recorder.tf.exports import is_loading
+from tfdbg_triage.recorder.tf.patching import Made, op_callback, using_op_callbacks, wrap
+from tfdbg_triage.recorder.tf.stacks import extract_stack, frames_of, saved_stacks
 
 _NO_RING_BUFFER = -1
 _dump_numbers = itertools.count()
@@ -60,9 +55,7 @@ class DumpWriter(dumping_callback._DumpingCallback):  # type: ignore[misc]
         self.turned_xla_off = self.paused = False
         self.record = op_callback(self._record)
         self._guard = Guard("some ops could not be recorded")
-        self._location: Any = None
-        self._exported: dict[str, dict[str, Any]] = {}
-        self._loading = ""
+        self._stack: Any = None
 
     def flush(self) -> None:
         # Closing would make any dataset or concrete function traced meanwhile fail when next used.
@@ -79,10 +72,12 @@ class DumpWriter(dumping_callback._DumpingCallback):  # type: ignore[misc]
     def recording(self) -> Iterator[None]:
         with ExitStack() as undo:
             undo.callback(self.flush)
-            undo.enter_context(using_op_callbacks(self.record))
+            callbacks = patching.op_callbacks()
+            patching.set_op_callbacks(*callbacks, self.record)
+            undo.callback(patching.remove_op_callback, self.record, callbacks)
             function_lib.CONCRETE_FUNCTION_CALLBACKS.append(self._name_function)
             undo.callback(function_lib.CONCRETE_FUNCTION_CALLBACKS.remove, self._name_function)
-            stacks = SimpleNamespace(extract_stack=_programs_stack)
+            stacks = SimpleNamespace(extract_stack=self._present_stack)
             undo.enter_context(mock.patch.object(dumping_callback, "tf_stack", stacks))
             wrap(undo, function_context, "make_function_context", self._trace_separately)
             wrap(undo, polymorphic_function, "OptionalXlaContext", self._skip_xla_context)
@@ -91,9 +86,7 @@ class DumpWriter(dumping_callback._DumpingCallback):  # type: ignore[misc]
                 undo, concrete_function, "_create_forward_backward_with_graph", self._close_backward
             )
             wrap(undo, save, "_build_meta_graph", self._export_untouched)
-            wrap(undo, function_deserialization, "_fix_fdef_in_place", self._note_loading)
             wrap(undo, function_def_to_graph, "function_def_to_graph", self._trace_loaded)
-            wrap(undo, tf.debugging.experimental, "enable_dump_debug_info", self._already_dumping)
             yield
 
     def _record(self, op: Made) -> Any:
@@ -130,8 +123,9 @@ class DumpWriter(dumping_callback._DumpingCallback):  # type: ignore[misc]
         if self.active:
             self.function_callback(function)
 
-    def _process_stack_frames(self) -> Any:
-        return super()._process_stack_frames() if self._location is None else self._location
+    def _present_stack(self) -> list[Any]:
+        frames = frames_of(extract_stack()) if self._stack is None else self._stack
+        return [(*frame, None) for frame in frames]
 
     def _trace_separately(self, original: Callable[..., Any], *args: Any) -> Any:
         """Key traces by dump: none from before is reused here, and none from here afterwards."""
@@ -150,68 +144,38 @@ class DumpWriter(dumping_callback._DumpingCallback):  # type: ignore[misc]
         return original(*rest, options)
 
     def _export_untouched(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Keep debug ops out of a SavedModel, but remember its lines in case it is loaded back."""
-        if not self.active:
+        """Keep debug ops out of a SavedModel."""
+        with using_op_callbacks(*(c for c in patching.op_callbacks() if c is not self.record)):
             return original(*args, **kwargs)
-        locations: dict[Any, dict[str, Any]] = {}
-
-        def note_op(op: Made) -> None:
-            if op.graph and op.outputs:
-                place = self._process_stack_frames()
-                locations.setdefault(op.graph, {})[op.outputs[0].op.name] = place
-
-        def note_function(function: Any) -> None:
-            self._exported[function.name.decode()] = locations.get(function.graph, {})
-
-        function_lib.CONCRETE_FUNCTION_CALLBACKS.append(note_function)
-        try:
-            with using_op_callbacks(op_callback(note_op)):
-                return original(*args, **kwargs)
-        finally:
-            function_lib.CONCRETE_FUNCTION_CALLBACKS.remove(note_function)
-
-    def _note_loading(self, original: Callable[..., Any], *args: Any) -> Any:
-        self._loading = original(*args)
-        return self._loading
 
     def _trace_loaded(self, original: Callable[..., Any], fdef: Any, *args: Any, **kw: Any) -> Any:
         """A loaded function's ops are imported, which no op callback sees."""
-        saved_name, self._loading = self._loading, ""
-        housekeeping = "_traced_save" in saved_name or "_traced_restore" in saved_name
-        if not (saved_name and self.active) or housekeeping:
+        name = fdef.signature.name
+        if (
+            not (self.active and is_loading())
+            or "_traced_save" in name
+            or "_traced_restore" in name
+        ):
             return original(fdef, *args, **kw)
-        self.turned_xla_off |= mute(fdef, side_effects=False)
+        self.turned_xla_off |= drop_xla(fdef)
+        for node in fdef.node_def:
+            disarm_debug_op(node)
         graph = original(fdef, *args, **kw)
-        locations = self._exported.get(saved_name, {})
+        stacks = saved_stacks(graph) or {}
         with self._guard, graph.as_default(), ExitStack() as undo:
-            undo.callback(setattr, self, "_location", None)
+            undo.callback(setattr, self, "_stack", None)
             for op in _in_dataflow_order(graph):
                 if op.type.endswith("PartitionedCall"):  # Never on record in any dump.
                     continue
-                self._location = locations.get(op.name, debug_event_pb2.CodeLocation())
+                self._stack = stacks.get(op.name) or ()
                 op_callbacks.invoke_op_callbacks(
                     op.type, tuple(op.inputs), (), tuple(op.outputs), op.name, graph
                 )
             self._keep_traces(graph, 0)
         return graph
 
-    def _already_dumping(self, _original: object, *args: Any, **kwargs: Any) -> Any:
-        notify(f"the program's own enable_dump_debug_info is skipped; see {self.folder} instead")
-        return self.get_writer()
-
 
 def _in_dataflow_order(graph: Any) -> list[Any]:
     """Arguments first, in their order, as in a graph that was traced here."""
     arguments = [tensor.op for tensor in graph.inputs]
     return list(dict.fromkeys([*arguments, *graph.get_operations()]))
-
-
-def _programs_stack() -> list[Any]:
-    """The stack as it would be without this package and the command that started the script."""
-    frames: list[Any] = []
-    for frame in tf_stack.extract_stack():
-        if (path := frame.filename) == script.__file__:
-            frames.clear()
-        elif not path.startswith(script.PACKAGE_FOLDER):
-            frames.append(frame)
-    return frames

@@ -7,7 +7,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from tfdbg_triage.recorder.tf.patching import Guard, using_op_callbacks, wrap
+from tfdbg_triage.recorder.guard import Guard
+from tfdbg_triage.recorder.tf.functions import has_remote_workers
+from tfdbg_triage.recorder.tf.patching import using_op_callbacks, wrap
 
 
 def tap(
@@ -21,7 +23,7 @@ def tap(
 
     def gradient(original: Callable[..., Any], tape: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(tape, *args, **kwargs)
-        if guard.failed or not is_active():
+        if guard.failed or not is_active() or has_remote_workers():  # These cannot call back.
             return result
         with guard, using_op_callbacks(), record.stop_recording():
             given = dict(zip(("target", "sources"), args, strict=False)) | kwargs

@@ -1,10 +1,10 @@
-"""The Keras objects that variables belong to: metrics, and loss scalers."""
+"""The Keras objects that variables belong to: metrics, optimizers and loss scalers."""
 
 import gc
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tfdbg_triage.recorder.tf.variables import handle_id
+from tfdbg_triage.recorder.tf.variables import census, handle_id, read
 
 
 def _live(*class_names: str) -> list[Any]:
@@ -35,62 +35,83 @@ class MetricVariables:
     def __init__(self) -> None:
         self._is_metric: dict[int, bool] = {}
 
-    def split(self, variables: Iterable[Any]) -> tuple[list[Any], list[Any]]:
-        """Those of the model's state, and those of metrics."""
+    def split(self, variables: Iterable[Any], model: Any = None) -> tuple[list[Any], list[Any]]:
+        """Those of the model's state, and those of metrics. It is quicker with the `model`."""
         by_id = {handle_id(variable): variable for variable in variables}
         if by_id.keys() - self._is_metric.keys():
-            owned = (v for metric in _live("Metric") for v in getattr(metric, "variables", ()))
+            metrics = _live("Metric") if model is None else model.metrics
+            owned = (v for metric in metrics for v in getattr(metric, "variables", ()))
             ids = {key for variable in owned for key in _handle_ids(variable)}
             self._is_metric |= {key: key in ids for key in by_id}
-        metrics = [variable for key, variable in by_id.items() if self._is_metric[key]]
-        return [variable for key, variable in by_id.items() if not self._is_metric[key]], metrics
+        found = [variable for key, variable in by_id.items() if self._is_metric[key]]
+        return [variable for key, variable in by_id.items() if not self._is_metric[key]], found
+
+
+def find_optimizer(used: Collection[int], model: Any) -> Any:
+    """The model's, or without a model, the outermost whose count of steps a step `used`."""
+    if model is not None:
+        return getattr(model, "optimizer", None)
+    everyone = _live("BaseOptimizer", "_BaseOptimizer", "OptimizerV2") if used else []
+    counts = ((it, vars(it).get("_iterations", vars(it).get("iterations"))) for it in everyone)
+    own = [it for it, n in counts if n is not None and not set(used).isdisjoint(_handle_ids(n))]
+    outer = [it for it in everyone if any(getattr(it, "inner_optimizer", None) is o for o in own)]
+    return next(iter(outer or own), None)
+
+
+def learning_rate(optimizer: Any) -> float | None:
+    if optimizer is None:
+        return None
+    rate = getattr(optimizer, "inner_optimizer", optimizer).learning_rate
+    rate = rate(optimizer.iterations) if callable(rate) else rate
+    return float(rate.numpy() if hasattr(rate, "numpy") else rate)
+
+
+class _Scalar:
+    """A variable that is read from a step's gauges where they have it, to spare a wait."""
+
+    def __init__(self, variable: Any) -> None:
+        self._ids = _handle_ids(variable)
+
+    def parts(self, gauged: Mapping[int, float]) -> list[float]:
+        return [gauged[key] if key in gauged else float(read(census()[key])) for key in self._ids]
 
 
 class LossScaler:
     """Tells from a dynamic scaler's own variables whether it skipped the last update."""
 
     def __init__(self, counter: Any, scale: Any, initial: float) -> None:
-        self._counter, self._scale, self._last_scale = counter, scale, initial
+        self._counter, self._scale = _Scalar(counter), _Scalar(scale)
+        self.initial = self.scale = initial
 
     @classmethod
-    def among(cls, used: Collection[int], model: Any) -> "LossScaler | None":
-        """The model's, or without a model, the one whose variables a step `used`."""
-        found = (
-            [model.optimizer]
-            if model is not None
-            else _live("LossScaleOptimizer", "BaseLossScaleOptimizer")
-        )
-        for optimizer in found:
-            own = getattr(optimizer, "_loss_scale", None)
-            counter = getattr(optimizer, "step_counter", getattr(own, "counter", None))
-            scale = getattr(optimizer, "dynamic_scale", getattr(own, "current_loss_scale", None))
-            if counter is None or scale is None:
-                continue
-            if model is not None or not set(used).isdisjoint(_handle_ids(counter)):
-                return cls(counter, scale, float(optimizer.initial_scale))
-        return None
+    def of(cls, optimizer: Any) -> "LossScaler | None":
+        own = getattr(optimizer, "_loss_scale", None)
+        counter = getattr(optimizer, "step_counter", getattr(own, "counter", None))
+        scale = getattr(optimizer, "dynamic_scale", getattr(own, "current_loss_scale", None))
+        if counter is None or scale is None:
+            return None
+        return cls(counter, scale, float(optimizer.initial_scale))
 
-    def skipped(self) -> bool:
+    def skipped(self, gauged: Mapping[int, float]) -> bool:
         """Its count of good steps starts again when it skips, and when it raises the scale."""
-        if self._counter.numpy():
-            return False
-        before, self._last_scale = self._last_scale, float(self._scale.numpy())
-        return self._last_scale <= before
+        before, self.scale = self.scale, self._scale.parts(gauged)[0]
+        return not self._counter.parts(gauged)[0] and self.scale <= before
 
 
 class LossTracker:
-    """Keras logs the epoch's running mean. Its total and its count give the loss of any stretch."""
+    """Keras logs the epoch's running mean. Its total and its count give each step's own loss."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        metrics = model.metrics if model is not None else ()
+        means = (m for m in metrics if m.name == "loss" and {"total", "count"} <= set(dir(m)))
+        self._sums = next(([_Scalar(mean.total), _Scalar(mean.count)] for mean in means), None)
+        self._total = self._count = 0.0
 
-    def mark(self) -> tuple[float, float]:
-        metrics = self._model.metrics if self._model is not None else ()
-        for metric in metrics:
-            if metric.name == "loss" and hasattr(metric, "total") and hasattr(metric, "count"):
-                return float(metric.total.numpy()), float(metric.count.numpy())
-        return 0, 0
-
-    def mean_since(self, mark: tuple[float, float], otherwise: float | None) -> float | None:
-        total, count = (now - then for now, then in zip(self.mark(), mark, strict=True))
-        return total / count if count > 0 else otherwise
+    def latest(self, gauged: Mapping[int, float], starts_epoch: bool) -> float | None:
+        if self._sums is None:
+            return None
+        total, count = (sum(scalar.parts(gauged)) for scalar in self._sums)
+        if starts_epoch or count <= self._count:
+            self._total = self._count = 0
+        before, self._total, self._count = (self._total, self._count), total, count
+        return (total - before[0]) / (count - before[1]) if count else None

@@ -1,9 +1,8 @@
-"""Temporary changes to TensorFlow, and the guard that keeps our faults out of the training."""
+"""Temporary changes to TensorFlow, and its op callbacks."""
 
 import functools
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -28,23 +27,28 @@ def op_callbacks() -> list[Any]:
     return callbacks
 
 
-def add_op_callback(callback: Any) -> None:
-    if callback not in op_callbacks():
+def set_op_callbacks(*callbacks: Any) -> None:
+    if callbacks:
         execute.execute = execute.execute_with_callbacks  # As TensorFlow does, for good.
-        op_callbacks().append(callback)
+    op_callbacks()[:] = callbacks
 
 
-@contextmanager
-def using_op_callbacks(*callbacks: Any) -> Iterator[None]:
-    """With no callbacks, whatever runs inside stays out of the dump."""
-    execute.execute = execute.execute_with_callbacks  # As `add_op_callback` does, for good.
-    installed = op_callbacks()
-    before = installed[:]
-    installed[:] = callbacks
-    try:
-        yield
-    finally:
-        installed[:] = before
+def remove_op_callback(callback: Any, callbacks: list[Any]) -> None:
+    callbacks[:] = [other for other in callbacks if other is not callback]
+
+
+class using_op_callbacks:
+    """With no callbacks, whatever runs inside goes unrecorded."""
+
+    def __init__(self, *callbacks: Any) -> None:
+        self._callbacks = callbacks
+
+    def __enter__(self) -> None:
+        self._before = op_callbacks()[:]
+        set_op_callbacks(*self._callbacks)
+
+    def __exit__(self, *_: object) -> None:
+        op_callbacks()[:] = self._before
 
 
 class Made(NamedTuple):
@@ -66,26 +70,3 @@ def op_callback(handle: Callable[[Made], Any]) -> Callable[..., list[Any]]:
         return list(handle(op) or op.outputs or ())  # `None` would reach the next callback.
 
     return callback
-
-
-def notify(message: str) -> None:
-    print(f"tfdbg-triage: {message}", file=sys.stderr)
-
-
-class Guard:
-    """Swallows a fault in the block, says so, and remembers that the job is off."""
-
-    def __init__(self, consequence: str) -> None:
-        self._consequence = consequence
-        self.failed = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        if not self.failed:
-            notify(f"{self._consequence} ({type(error).__name__}: {error})")
-        self.failed = True
-        return True

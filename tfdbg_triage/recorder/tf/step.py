@@ -1,50 +1,70 @@
-"""One step as the list of eager ops and function calls that it made, which can be made again."""
+"""One step as the list of eager ops and function calls that it made."""
 
-import dataclasses
 import functools
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass
-from typing import Any, Literal
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute, record
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.data.util import structure
+from tensorflow.python.eager import context, record
 
 from tfdbg_triage.model.capture import FedBy
-from tfdbg_triage.model.diagnosis import Phase
+from tfdbg_triage.model.diagnosis import Phase, When
 from tfdbg_triage.model.ops import FIRST, NONE, Meaning, meaning_of
-from tfdbg_triage.recorder.tf import batches
-from tfdbg_triage.recorder.tf.functions import CannotRerun, muted_copy
+from tfdbg_triage.recorder.tf import batches, bodies, editing, variables
+from tfdbg_triage.recorder.tf.functions import Call, Function
 from tfdbg_triage.recorder.tf.patching import using_op_callbacks
-from tfdbg_triage.recorder.tf.variables import Snapshot, faults, handle_id, read
+from tfdbg_triage.recorder.tf.snapshots import Snapshot
+from tfdbg_triage.recorder.tf.stacks import extract_stack
+from tfdbg_triage.recorder.tf.symptoms import Gauges
+from tfdbg_triage.recorder.tf.taps import Kept
+from tfdbg_triage.recorder.tf.variables import census, read
 
-_ALIAS = "(alias)"
+ALIAS, FETCH = "(alias)", "IteratorGetNext"
+_ASSIGN = "AssignVariableOp"
 _MAX_COPY = 128 << 20
 
-BadResult = tuple[str, int, Literal["NaN", "Inf"]]
-"""An op type, its output slot, and what that output held."""
 
-
-@dataclass(frozen=True, slots=True)
-class _Op:
+class Op(NamedTuple):
     type: str
     attrs: Any
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    stack: Any
+    repeatable: bool = True
+    """If not, as with a random draw, input or output, its results are used again."""
+    function: Function | None = None
+    owner: Any = None
+    """TensorFlow's object for the function, which keeps that alive."""
+    kept: Sequence[Any] | None = None
+
+
+class Source(NamedTuple):
+    """An iterator that is kept alive would keep its lock on a cache, and its buffers."""
+
+    iterator: Callable[[], Any]
+    dataset: Any
+    handle: int | None
+
+    @classmethod
+    def of(cls, iterator: Any) -> "Source":
+        own = vars(iterator)
+        handle = own["_iterator_resource"]._id if "_iterator_resource" in own else None
+        return cls(weakref.ref(iterator), own.get("_dataset"), handle)
 
 
 @functools.cache
 def _is_repeatable(op_type: str) -> bool:
-    """Other ops (random draws, input, output) are not made again: their results are reused."""
-    definition = op_def_registry.get(op_type)
-    if definition is None:
-        return "initialize_variables" not in op_type
-    if "Dataset" in op_type:
-        return False
-    touches_state = op_type.startswith(("Resource", "LookupTableFind")) or "VariableOp" in op_type
-    return touches_state or not definition.is_stateful
+    if (definition := bodies.op_definition(op_type)) is None or "Dataset" in op_type:
+        return op_type == ALIAS
+    meaning = meaning_of(op_type)
+    looks_up = op_type.startswith("LookupTableFind")
+    is_sound = not definition.is_stateful or op_type.startswith("CheckNumerics")
+    touches_state = meaning.reads or meaning.writes or looks_up or op_type == "RngReadAndSkip"
+    return meaning.kind != "python" and (touches_state or is_sound)
 
 
 def _value_operands(meaning: Meaning) -> slice:
@@ -57,68 +77,137 @@ def _value_operands(meaning: Meaning) -> slice:
 class RecordedStep:
     """Holds the step's inputs and results, but none of the tensors in between."""
 
-    def __init__(self, before: Snapshot) -> None:
-        self.before = before
-        self.started = time.time()
-        self.ended = self.started
+    def __init__(self, before: Snapshot, keeps: bool = True) -> None:
+        """Unless it `keeps` its ops, it only notes which variables they write."""
+        self.before, self.keeps = before, keeps
+        self.started = self.ended = time.time()
         self.phase: Phase | None = None
         """Known where Keras runs the step."""
+        self.model: Any = None
+        self.when = When()
+        self.builds = False
+        """It has made variables."""
+        self.infers = False
+        """It calls a model eagerly."""
+        self.continues = False
+        """It is the rest of a step that was cut short to be checked."""
         self.batch: Any = None
         self.fed_by: FedBy | None = None
         self.inputs: list[Any] = []
-        self.names: list[str | None] = []
         self.batch_length = 0
         """How many of `inputs` are the batch. The rest came beside it."""
-        self.graph_fetches = 0
-        self.iterator: int | None = None
-        """The id of the one iterator that a function of the step was handed."""
+        self.source: Source | None = None
+        """Of the batch, or of an iterator that a function of the step was handed."""
         self.entered: set[Hashable] = set()
         self.scopes: dict[int, str] = {}
         self.gradients: list[tuple[float, float]] = []
-        """The loss and the gradient norm of each backward pass."""
+        """The loss and the gradient norm of each backward pass, where those are measured."""
+        self.differentiated: Any = None
+        """By an eager tape."""
         self.returned: Any = None
         """By its last call of a function."""
         self.error: Any = None
-        self.ops: list[_Op] = []
-        self._given: dict[int, Any] = {}
-        self._copies: dict[int, Any] = {}
+        self.is_fatal = False
+        """The error came out of the step, as against being caught by the program."""
+        self.sizes: dict[tuple[str, str], float] | None = None
+        """If they are wanted, each eager layer's greatest magnitude, by its scope and dtype."""
+        self.loop: tuple[Callable[[Any], Any], Sequence[Callable[[], Any]]] | None = None
+        """For a call that made several steps: what makes one, and a getter of each batch."""
+        self.ops: list[Op] = []
+        self.functions: list[Function] = []
+        self.has_work = False
+        self.is_repeatable = True
+        self.used: set[int] = set()
+        self.written: set[int] = set()
+        """Resources, by the ids of their handles."""
+        self.size = 0
+        """In bytes, of what it holds."""
+        self.gauges = Gauges()
+        self.given: dict[int, Any] = {}
+        self._fed: list[tuple[Any, list[int]]] = []
         self._made: set[int] = set()
         self._from_inputs: set[int] = set()
         self._from_state: set[int] = set()
         self._not_data: set[int] = set()
         self._used_as_values: set[int] = set()
         """As labels and ids are, and shapes and axes are not."""
-        self._resources: set[int] = set()
-        self._written: dict[int, Any] = {}
-        self._results: dict[int, tuple[str, int, Any]] = {}
+        self._stored: dict[int, None] = {}
 
     def feed(self, batch: Any, fed_by: FedBy) -> None:
         """Declare what is new in `batch` as input. The first to be declared is the batch."""
-        is_first = self.fed_by is None
-        for name, value in batches.named_data(batch):
-            if is_first or self.is_new(value):
-                # The program may refill its array for the next step.
-                self.inputs.append(value.copy() if isinstance(value, np.ndarray) else value)
-                self.names.append(name)
-                self._from_inputs.update(batches.tensor_ids(value))
+        is_first, data = self.fed_by is None, batches.data_of(batch)
+        chosen = [n for n, value in enumerate(data) if is_first or self.is_new(value)]
+        ids: list[int] = []
+        for value in map(data.__getitem__, chosen):
+            # The program may refill its array for the next step.
+            self.inputs.append(value.copy() if isinstance(value, np.ndarray) else value)
+            for part in batches.parts(value):
+                self.size += batches.byte_size(part)
+                if not isinstance(part, np.ndarray):
+                    ids.append(part._id)
+                    self.given[part._id] = _own_copy(part) if fed_by == "arguments" else part
+        self._from_inputs.update(ids)
+        self._fed.append((batch, chosen))
+        if fed_by == "iterator":
+            self.ops.append(Op(FETCH, (), (), ids, extract_stack(), repeatable=False))
         if is_first and self.inputs:
             self.batch, self.fed_by, self.batch_length = batch, fed_by, len(self.inputs)
 
-    def feed_from_graph(self, batch: Any) -> None:
-        self.graph_fetches += 1
-        if self.graph_fetches == 1 and self.fed_by is None:
-            self.feed(batch, "graph")
-        elif self.fed_by == "graph":  # One call, several steps: which of them failed is unknown.
-            self.batch, self.inputs, self.names, self.batch_length = None, [], [], 0
+    @property
+    def names(self) -> list[str | None]:
+        named = ((batches.named_data(batch), chosen) for batch, chosen in self._fed)
+        return [known[position][0] for known, chosen in named for position in chosen]
+
+    @property
+    def trains(self) -> bool:
+        if self.phase:
+            return self.phase == "train"
+        return self.differentiated is not None or any(f.trains for f in self.functions)
+
+    @property
+    def is_step(self) -> bool:
+        """As against what the program does before its steps, and between them."""
+        works = self.phase or self.infers or self.trains or any(f.computes for f in self.functions)
+        return self.keeps and self.count > 0 and bool(works or (self.fed_by and self.variables))
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
+
+    @property
+    def count(self) -> int:
+        """How many steps it is."""
+        return len(self.loop[1]) if self.loop else 1
 
     @property
     def is_single(self) -> bool:
         """False for a call that loops over batches by itself."""
-        return self.graph_fetches <= 1 and bool(self.inputs or len(self.gradients) <= 1)
+        loops = any("fetch" in function.body.hidden_sources for function in self.functions)
+        return not loops and bool(self.inputs or len(self.gradients) <= 1)
+
+    @property
+    def has_only_built(self) -> bool:
+        return (
+            self.builds
+            and not (self.functions or self.infers or record.could_possibly_record())
+            and self.differentiated is None
+            and self._from_inputs <= set(batches.tensor_ids(self.inputs))
+        )
+
+    def split_off_building(self) -> "RecordedStep":
+        """Forget all but the batch. Returns a record of what the forgotten ops wrote."""
+        building = RecordedStep(self.before, keeps=False)
+        building.written = self.written
+        self.ops = [op for op in self.ops if op.type == FETCH]
+        self.given = {key: self.given[key] for key in self._from_inputs}
+        self.written, self.used, self._made, self._stored = set(), set(), set(), {}
+        self.gauges, self.builds, self.is_repeatable = Gauges(), False, True
+        self.size = sum(map(batches.byte_size, self.inputs))
+        return building
 
     def is_new(self, value: Any) -> bool:
         if isinstance(value, np.ndarray):
-            return not any(_same_values(value, known) for known in self.inputs)
+            return not any(batches.same_values(value, known) for known in self.inputs)
         return self._from_inputs.isdisjoint(batches.tensor_ids(value)) and not self.computed(value)
 
     def computed(self, value: Any) -> bool:
@@ -126,45 +215,105 @@ class RecordedStep:
         return not self._from_state.isdisjoint(batches.tensor_ids(value))
 
     def add_op(self, op_type: str, attrs: Any, inputs: Any, outputs: Any) -> None:
-        for tensor in inputs if self._written else ():
+        handles = [t._id for t in inputs if t._datatype_enum() == bodies.RESOURCE]
+        for tensor in inputs if self.keeps and self._stored and op_type != _ASSIGN else ():
             self._add_hidden_read(tensor)
-        op = _Op(op_type, attrs, tuple(t._id for t in inputs), tuple(t._id for t in outputs))
-        resources = {tensor._id for tensor in inputs if tensor.dtype == tf.resource}
-        if resources or not self._from_state.isdisjoint(op.inputs):
-            self._from_state.update(op.outputs)
-        if not self._from_inputs.isdisjoint(op.inputs):
-            self._from_inputs.update(op.outputs)
+        if handles and not bodies.only_looks(op_type):
+            self._note_eager_writes(handles)
+        if not self.keeps:
+            return
+        repeatable, stack = _is_repeatable(op_type), extract_stack()
+        op = Op(
+            op_type, attrs, [t._id for t in inputs], [t._id for t in outputs], stack, repeatable
+        )
+        self._add(op, inputs, handles)
         if scope := context.context().scope_name.strip("/"):
             self.scopes.update(dict.fromkeys(op.outputs, scope))
-        if op_type == "AssignVariableOp":
+            if self.sizes is not None:
+                self._measure(self.sizes, scope, outputs)
+        if op_type == _ASSIGN:
             self._not_data.update(op.inputs)
-        if not _is_repeatable(op_type):
+        if repeatable:
+            self._used_as_values.update(op.inputs[_value_operands(meaning_of(op_type))])
+            self.given.update((t._id, t) for t in inputs if t._id in handles)
+            self.gauges.add_op(op_type, stack, inputs, outputs)
+        else:
             self._not_data.update(op.outputs)
+            self.is_repeatable &= not editing.CHANGES_TABLE.fullmatch(op_type)
+
+    def _measure(self, sizes: dict[tuple[str, str], float], scope: str, outputs: Any) -> None:
+        for tensor in filter(lambda tensor: tensor.dtype.is_floating, outputs):
+            largest = float(np.abs(batches.to_numpy(tensor)).max(initial=0))
+            sizes[scope, tensor.dtype.name] = max(largest, sizes.get((scope, tensor.dtype.name), 0))
+
+    def _note_eager_writes(self, handles: list[int]) -> None:
+        for key in filter(census().__contains__, handles):
+            # It is heard of only afterwards, too late to save what it replaced.
+            self.is_repeatable &= self.before.note_write(key)
+            self.before.never_logged.update([key] * bool(self.functions))
+            self.written.add(key)
+            self.gauges.unchecked.add(key)
+            self._stored.pop(key, None)
+            self._stored[key] = None
+
+    def before_call(self, function: Function, inputs: Sequence[Any], is_tapped: bool) -> None:
+        written = {inputs[position]._id for position in function.written}
+        by_rows = {inputs[position]._id for position in function.logged if is_tapped}
+        self.is_repeatable &= self.before.expect(written - by_rows, by_rows)
+        self.written |= written
+
+    def add_call(
+        self, function: Function, owner: Any, inputs: Sequence[Any], call: Call, error: Any = None
+    ) -> None:
+        ids, kept = [tensor._id for tensor in inputs], call.kept or ()
+        log_rows(self.before, function, ids, kept)
+        if not self.keeps or isinstance(error, tf.errors.OutOfRangeError):
             return
+        self.size += sum(map(batches.byte_size, kept))
+        self.error = error or self.error
+        self.is_repeatable &= function.is_repeatable and error is None
+        self.functions.append(function)
+        self._feed_from_graph(function.given(call.kept, ["fetch"]) if kept else [])
+        data = [inputs[position] for position in function.data]
+        for tensor in data if self._stored else ():
+            self._add_hidden_read(tensor)
+        results = range(-len(function.body.results), 0) if error else [t._id for t in call.outputs]
+        op = Op(function.name, (), ids, results, extract_stack(), True, function, owner, call.kept)
+        handles = {ids[position]: inputs[position] for position in function.handles}
+        self.given.update(handles)
+        self._add(op, data, list(handles))
+        if scope := context.context().scope_name.strip("/"):
+            self.scopes.update(dict.fromkeys(op.outputs, scope))
+        self.gauges.add_call(function, inputs, call)
+
+    def _feed_from_graph(self, fetched: list[Any]) -> None:
+        if fetched and self.fed_by is None and self.source and self.source.dataset is not None:
+            spec = self.source.dataset.element_spec
+            if structure.get_flat_tensor_types(spec) == [tensor.dtype for tensor in fetched]:
+                with using_op_callbacks():
+                    self.feed(structure.from_compatible_tensor_list(spec, fetched), "graph")
+
+    def _add(self, op: Op, operands: Sequence[Any], handles: list[int]) -> None:
+        ids = [tensor._id for tensor in operands]
+        if handles or not self._from_state.isdisjoint(ids):
+            self._from_state.update(op.outputs)
+        if not self._from_inputs.isdisjoint(ids):
+            self._from_inputs.update(op.outputs)
         self.ops.append(op)
-        self._used_as_values.update(op.inputs[_value_operands(meaning_of(op_type))])
-        self._resources |= resources
-        for variable in self.before.only(
-            resources if op_type != "ReadVariableOp" else ()
-        ).variables:
-            self._written.pop(handle_id(variable), None)
-            self._written[handle_id(variable)] = variable
-        for tensor in inputs:
-            if tensor._id not in self._made:
-                self._keep_given(tensor)
-            elif (result := self._results.get(tensor._id)) and _is_passing(result[0], tensor):
-                del self._results[tensor._id]
-        self._made.update(op.outputs)
-        for slot, tensor in enumerate(outputs):
-            if tensor.dtype.is_floating:
-                self._results[tensor._id] = (op_type, slot, tensor)
+        if op.repeatable:
+            self.has_work = True
+            self.used.update(handles)
+            for key, tensor in zip(ids, operands, strict=True):
+                if key not in self._made and key not in self.given:
+                    self._keep_given(tensor)
+            self._made.update(op.outputs)
 
     def _add_hidden_read(self, tensor: Any) -> None:
         """An eager op that is handed a variable reads it unseen. Match by value, newest first."""
-        known = (self._made, self._given, self._from_inputs)
+        known = (self._made, self.given, self._from_inputs)
         if not tensor.dtype.is_floating or any(tensor._id in ids for ids in known):
             return
-        for variable in reversed(self._written.values()):
+        for variable in (v for key in reversed(self._stored) for v in variables.alive([key])):
             if variable.dtype == tensor.dtype and variable.shape == tensor.shape:
                 with using_op_callbacks(), record.stop_recording():
                     stored = batches.to_numpy(read(variable))
@@ -174,111 +323,73 @@ class RecordedStep:
                     return
 
     def _keep_given(self, tensor: Any) -> None:
-        key = tensor._id
-        # A tensor made from an array may share its memory, which the program may refill.
-        is_new = key not in self._given and key not in self._from_inputs
-        is_numbers = tensor.dtype.is_floating or tensor.dtype.is_integer
-        if is_new and is_numbers and tensor.shape.rank and batches.byte_size(tensor) < _MAX_COPY:
-            self._copies[key] = tensor.numpy().copy()
-        self._given[key] = tensor
-
-    def add_failed_call(self, name: str, attrs: Any, inputs: Any, outputs: int, error: Any) -> None:
-        self.add_op(name, attrs, inputs, ())
-        self.ops[-1] = dataclasses.replace(self.ops[-1], outputs=tuple(range(-outputs, 0)))
-        self.error = error
+        self.given[tensor._id] = tensor if tensor._id in self._not_data else _own_copy(tensor)
+        self.size += batches.byte_size(tensor)
 
     def add_alias(self, source: Any, copy: Any) -> None:
         """Eager `tf.identity` is no op, yet gives the tensor a new id."""
-        self.add_op(_ALIAS, (), [source], [copy])
+        self.add_op(ALIAS, (), [source], [copy])
 
     def end(self) -> None:
         self.ended = time.time()
-        self.before = self.before.only(self._resources)
-        self._given.update({key: tf.constant(values) for key, values in self._copies.items()})
-        self._copies = {}
-        if self.fed_by is None:
+        if self.source and self.source.handle in self.given:  # Made again, it is given its batch.
+            self.given[self.source.handle or 0] = _no_resource()
+        if self.fed_by is None and self.given:
             self._adopt_given_arrays()
+
+    @property
+    def variables(self) -> list[Any]:
+        return variables.alive(self.used)
 
     def _adopt_given_arrays(self) -> None:
         """Eager code fed from NumPy declares nothing: take the arrays that its ops were given."""
-        arrays = [t for key, t in self._given.items() if key not in self._not_data]
-        arrays = [t for t in arrays if batches.is_data(t) and t.shape.rank]
-        size = next((len(t) for t in arrays if t.shape.rank > 1), None)
-        rows = [tensor for tensor in arrays if len(tensor) == size]
-        self.inputs = [t for t in rows if not t.dtype.is_integer or t._id in self._used_as_values]
-        self.names = [None] * len(self.inputs)
+        given = {key: t for key, t in self.given.items() if key not in self._not_data}
+        arrays = {key: t for key, t in given.items() if batches.is_data(t) and t.shape.rank}
+        size = next((len(t) for t in arrays.values() if t.shape.rank > 1), None)
+        self.inputs = [
+            tensor
+            for key, tensor in arrays.items()
+            if len(tensor) == size and (not tensor.dtype.is_integer or key in self._used_as_values)
+        ]
+        self._fed = [(self.inputs, list(range(len(self.inputs))))]
 
-    def bad_results(self) -> dict[int, BadResult]:
-        """The results that are not finite, by tensor id."""
-        counted = ((key, result, faults(result[2])) for key, result in self._results.items())
-        return {
-            key: (op_type, slot, "NaN" if nan else "Inf")
-            for key, (op_type, slot, _), (nan, inf) in counted
-            if nan or inf
-        }
-
+    @functools.cached_property
     def ids_of_inputs(self) -> list[list[list[int]]]:
         """For each part of each input, the ids under which ops received it."""
         declared = {key for value in self.inputs for key in batches.tensor_ids(value)}
-        others = {key: tensor for key, tensor in self._given.items() if key not in declared}
+        others = {key: tensor for key, tensor in self.given.items() if key not in declared}
         return [
             [
-                batches.tensor_ids(part) + [k for k, t in others.items() if _same_values(part, t)]
+                [key for key in batches.tensor_ids(part) if key in self.given]
+                + [key for key, other in others.items() if batches.same_values(part, other)]
                 for part in batches.parts(value)
             ]
             for value in self.inputs
         ]
 
-    def rerun(self, inputs: list[Any], ids: list[list[list[int]]]) -> dict[int, Any]:
-        """Make the ops again, from the state before, and return the tensors by id."""
-        fed = {}
-        for value, part_ids in zip(inputs, ids, strict=True):
-            for part, keys in zip(batches.parts(value), part_ids, strict=True):
-                for key in keys:
-                    dtype = self._given[key].dtype if key in self._given else None
-                    fed[key] = tf.cast(part, dtype) if dtype else tf.convert_to_tensor(part)
-        may_fetch = self.fed_by == "graph" and self.iterator is not None
-        if self.fed_by == "graph":
-            if self.iterator is None:
-                raise CannotRerun("fetches-inside")
-            source = iter(tf.data.Dataset.from_tensors(batches.with_data(self.batch, inputs)))
-            fed[self.iterator] = source._iterator_resource
-        if not any(key in fed for op in self.ops for key in op.inputs):
-            raise CannotRerun("changed-outside")
-        self.before.restore()
-        tensors = self._given | fed
-        for op in self.ops:
-            outputs = operands = [tensors[key] for key in op.inputs]
-            if op.type != _ALIAS:
-                name = op.type if op_def_registry.get(op.type) else muted_copy(op.type, may_fetch)
-                attrs = _without_defaults(op.attrs or ())
-                outputs = execute.execute(name, len(op.outputs), operands, attrs, context.context())
-            made = zip(op.outputs, outputs or (), strict=True)
-            tensors.update({key: tensor for key, tensor in made if key not in fed})
-        return tensors
+
+def _own_copy(tensor: Any) -> Any:
+    """A tensor made from an array may share its memory, which the program may refill."""
+    is_numbers = tensor.dtype.is_floating or tensor.dtype.is_integer
+    may_share = is_numbers and tensor._rank() and "CPU" in tensor.device
+    if not may_share or batches.byte_size(tensor) > _MAX_COPY:
+        return tensor
+    with using_op_callbacks(), record.stop_recording():
+        return tf.raw_ops.DeepCopy(x=tensor)
 
 
-def _without_defaults(attrs: Any) -> tuple[Any, ...]:
-    """Names alternate with values, and `None` stands for the op's default."""
-    pairs = zip(attrs[::2], attrs[1::2], strict=True)
-    return tuple(item for pair in pairs if pair[1] is not None for item in pair)
+@functools.cache
+def _no_resource() -> Any:
+    return tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=context.anonymous_name())
 
 
-def _is_passing(op_type: str, tensor: Any) -> bool:
-    """Scalars and what functions return may be the program's results even if ops use them."""
-    return bool(tensor.shape.rank) and not op_type.startswith("__inference_")
+def log_rows(before: Snapshot, function: Function, ids: Sequence[int], kept: Sequence[Any]) -> None:
+    for position, what in enumerate(function.taps.kept if kept else ()):
+        if what.kind == "rows":
+            both = slice(position - 1, position + 1)  # The indices come just before their rows.
+            read_out = functools.partial(_plain, function.taps.kept[both], kept[both])
+            before.add_rows(ids[what.position or 0], read_out, batches.byte_size(kept[position]))
 
 
-def _same_values(first: Any, second: Any) -> bool:
-    """Whether `second` could be `first` after a trip through NumPy."""
-    pair = (first, second)
-    if not all(isinstance(v, np.ndarray | tf.Tensor) and batches.is_data(v) for v in pair):
-        return False
-    if tuple(first.shape) != tuple(second.shape) or not len(first.shape):
-        return False
-    left, right = (batches.to_numpy(batches.joined(value)) for value in pair)
-    if object in (left.dtype, right.dtype):
-        return bool(np.array_equal(left, right))
-    with np.errstate(all="ignore"):
-        left = left.astype(right.dtype) if right.dtype.kind == "f" else left
-    return bool(np.array_equal(left, right, equal_nan=True))
+def _plain(kinds: Sequence[Kept], tensors: Sequence[Any]) -> list[Any]:
+    return list(map(Kept.plain, kinds, tensors))

@@ -11,12 +11,13 @@ from tensorflow.python.ops import gen_resource_variable_ops as raw
 from tensorflow.python.ops import list_ops
 
 from tfdbg_triage.recorder.tf import batches
+from tfdbg_triage.recorder.tf.bodies import Body
 
 
 class StepLoop:
     def __init__(self, step: Callable[[Any], Any], spec: Any) -> None:
         self.spec = spec
-        self._single = tf.function(
+        self.single = tf.function(
             lambda batch: step(batch), input_signature=[spec], autograph=False
         )
         self._loop: Any = None
@@ -24,11 +25,16 @@ class StepLoop:
         self._kept = raw.var_handle_op(tf.variant, [], shared_name=context.anonymous_name())
         self._size = 0
 
+    @functools.cached_property
+    def is_repeatable(self) -> bool:
+        """What a loop draws, or gets from Python, cannot be handed out of it."""
+        return not Body(self.single.get_concrete_function().name.decode()).sources
+
     def __call__(self, iterator: Any, count: int) -> Any:
         """The last step's logs. It stops early if the batches run out."""
         raw.assign_variable_op(self._kept, list_ops.empty_tensor_list([], tf.variant))
         if self._loop is None:
-            like = self._single.get_concrete_function().structured_outputs
+            like = self.single.get_concrete_function().structured_outputs
             self._loop = tf.function(lambda *given: self._steps(like, *given), autograph=False)
         logs, size = self._loop(iterator, tf.constant(count))
         self._size = int(size)
@@ -54,7 +60,7 @@ class StepLoop:
             longer = list_ops.tensor_list_push_back(kept, fetched._variant_tensor)
             with tf.control_dependencies([raw.assign_variable_op(self._kept, longer)]):
                 batch = fetched.get_value()
-            logs = self._single(batch)
+            logs = self.single(batch)
             size += tf.add_n(list(map(_byte_size, filter(tf.is_tensor, batches.parts(batch)))))
             following = tf.cond(done + 1 < count, iterator.get_next_as_optional, lambda: fetched)
             return done + 1, following, logs, size

@@ -1,12 +1,13 @@
 """Cutting an unchanged program into steps as it runs.
 
 A step begins when a batch is fetched. In a loop that fetches none, it begins when the same
-`tf.function` or gradient tape is entered again.
+`tf.function`, gradient tape or model is entered again.
 """
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,10 +20,16 @@ from tensorflow.python.framework import ops
 
 from tfdbg_triage.model.capture import FedBy
 from tfdbg_triage.model.diagnosis import Phase
+from tfdbg_triage.recorder.guard import Guard
 from tfdbg_triage.recorder.tf import batches, keras_steps, patching
-from tfdbg_triage.recorder.tf.patching import Guard, Made, op_callback, using_op_callbacks, wrap
-from tfdbg_triage.recorder.tf.step import RecordedStep
-from tfdbg_triage.recorder.tf.variables import Census, Snapshot, on_new_variables
+from tfdbg_triage.recorder.tf.functions import Call, Function
+from tfdbg_triage.recorder.tf.listening import Ear
+from tfdbg_triage.recorder.tf.patching import using_op_callbacks, wrap
+from tfdbg_triage.recorder.tf.snapshots import Snapshot
+from tfdbg_triage.recorder.tf.stacks import in_housekeeping
+from tfdbg_triage.recorder.tf.step import RecordedStep, Source
+from tfdbg_triage.recorder.tf.step_loop import StepLoop
+from tfdbg_triage.recorder.tf.variables import alive, census
 
 _MAX_OPS_PER_STEP = 100_000
 
@@ -30,46 +37,62 @@ _MAX_OPS_PER_STEP = 100_000
 class Stepper:
     """Follows the program in this thread, and calls `finished` after each step."""
 
-    _taps_fetches = False
-    """It adds an op to the graph, so it is only for graphs that are thrown away afterwards."""
+    keeps_between = True
+    """Whether the ops outside `make_step` are kept too."""
 
-    def __init__(self, census: Census | None = None) -> None:
-        self._guard = Guard("the batch will not be captured, but the program goes on")
-        self._census = census or Census()
+    def __init__(self) -> None:
+        self.guard = Guard("recording has stopped, but the program goes on")
+        self.ear = Ear(self)
         self._thread = threading.get_ident()
-        self._on_op = op_callback(self._note_op)
         self._callbacks = patching.op_callbacks()
         self._depth = 0
         self._fetching = False
-        self.step = RecordedStep(Snapshot())
+        self._source: tuple[Callable[[], Any], bool] = (lambda: None, False)
+        self.step = RecordedStep(Snapshot(), keeps=False)
+
+    def next_before(self) -> Snapshot:
+        """What will undo the step that is about to begin."""
+        return Snapshot(alive(census()))
 
     def finished(self, step: RecordedStep) -> None:
         """Runs with no op callbacks. May raise `Stop`."""
+
+    def after_cut(self) -> None:
+        """Unlike `finished`, it may raise anything."""
 
     def delivered(self, batch: Any) -> Any:
         """The batch that the program gets in place of this one."""
         return batch
 
+    def begin(self) -> None:
+        self.step = RecordedStep(self.next_before(), self.keeps_between)
+        self.ear.open()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        self.begin()
+        try:
+            yield
+        finally:
+            self.ear.close()
+
     @contextmanager
     def following(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            with using_op_callbacks():
-                self.step = RecordedStep(Snapshot(self._census()))
-            undo.enter_context(using_op_callbacks(*patching.op_callbacks(), self._on_op))
-            undo.enter_context(on_new_variables(self._on_variable))
+        with self.listening(), ExitStack() as undo:
             wrap(undo, iterator_ops.OwnedIterator, "_next_internal", self._on_fetch)
             wrap(undo, input_lib.DistributedIteratorBase, "get_next", self._on_fetch)
             wrap(undo, polymorphic_function.Function, "__call__", self._on_call)
             wrap(undo, concrete_function.ConcreteFunction, "__call__", self._on_call)
-            wrap(undo, context.Context, "call_function", self._on_execute)
             wrap(undo, tf.GradientTape, "__enter__", self._on_tape)
+            wrap(undo, tf.GradientTape, "gradient", self._on_gradient)
             wrap(undo, ops._EagerTensorBase, "_copy", self._on_copy)
-            keras_steps.fetch_eagerly(undo, self._on_keras_step)
+            keras_steps.fetch_eagerly(undo, self)
+            keras_steps.around(undo, "Model", "__call__", self._on_model)
             yield
 
     def follows_this_thread(self) -> bool:
         """A strategy's replica threads are followed too."""
-        return threading.get_ident() == self._thread or self._on_op in patching.op_callbacks()
+        return threading.get_ident() == self._thread or self.ear in patching.op_callbacks()
 
     @contextmanager
     def following_here(self) -> Iterator[None]:
@@ -83,17 +106,22 @@ class Stepper:
         finally:
             self._thread, home[:] = thread, callbacks
 
-    def cut(self) -> None:
-        """End the step under way, and begin the next."""
-        with self._guard, using_op_callbacks(), record.stop_recording():
-            if not self.step.ops:
-                self.step = RecordedStep(self.step.before)
-                return
+    def cut(self, continues: bool = False) -> None:
+        """End the step under way, and begin the next, or with `continues`, the rest of it."""
+        step = self.step
+        if not (step.has_work or step.written or step.error):
+            if (step.ops or step.phase) and not continues:
+                self.step = RecordedStep(step.before, self.keeps_between)
+            return
+        with self.guard, using_op_callbacks(), record.stop_recording():
             try:
-                self.step.end()
-                self.finished(self.step)
+                step.end()
+                self.finished(step)
             finally:
-                self.step = RecordedStep(Snapshot(self._census()))
+                self.step = RecordedStep(self.next_before(), self.keeps_between)
+                if continues:
+                    self.step.continues, self.step.entered = True, step.entered
+        self.after_cut()
 
     @contextmanager
     def uncut(self) -> Iterator[None]:
@@ -105,89 +133,130 @@ class Stepper:
             self._depth -= 1
 
     @property
-    def _listening(self) -> bool:
-        return self._is_following and context.executing_eagerly()
-
-    @property
-    def _is_following(self) -> bool:
+    def is_cutting(self) -> bool:
+        """Whether a step could begin or end just here."""
         return (
-            threading.get_ident() == self._thread
-            and not (self._guard.failed or self._fetching)
-            and self._on_op in patching.op_callbacks()
+            not (self._depth or self.guard.failed or self._fetching)
+            and threading.get_ident() == self._thread
+            and self.ear in patching.op_callbacks()
+            and context.executing_eagerly()
         )
 
-    def _note_op(self, op: Made) -> None:
-        if op.graph is None and op.type != "DebugNumericSummaryV2" and self._listening:
-            with self._guard:
-                if len(self.step.ops) >= _MAX_OPS_PER_STEP:  # No loop that we know: stay bounded.
-                    with using_op_callbacks():
-                        self.step = RecordedStep(Snapshot(self._census()))
-                self.step.add_op(tf.compat.as_str(op.type), op.attrs, op.inputs, op.outputs or ())
+    # What the ear hears
 
-    def _on_keras_step(self, phase: Phase, step: keras_steps.OneStep, batch: Any) -> Any:
-        if self._depth or not self._listening:
-            return step(batch)
-        if self.step.fed_by is None:  # From `train_on_batch`, or another source that is no dataset.
-            self.cut()
-            batch = self._feed(batch, "iterator")
-        self.step.phase = phase
-        with self.uncut():
-            logs = self.step.returned = step(batch)
-        self.cut()  # Now, before a callback can save spoiled weights over a good checkpoint.
-        return logs
+    def on_op(self, op_type: str, attrs: Any, inputs: Any, outputs: Any) -> None:
+        if self._fetching or self.guard.failed or op_type == "DebugNumericSummaryV2":
+            return
+        with self.guard:
+            self.step.add_op(op_type, attrs, inputs, outputs)
+        if len(self.step.ops) >= _MAX_OPS_PER_STEP and not record.could_possibly_record():
+            self.cut(continues=True)  # No loop that we know: stay bounded.
 
-    def _on_variable(self, variable: Any) -> None:
-        self._census.add(variable)
+    def on_graph_op(self, graph: Any) -> None:
+        pass
+
+    def on_variable(self, variable: Any) -> None:
         self.step.before.add(variable)
+        self.step.builds = True
+
+    def before_call(self, function: Function, inputs: Sequence[Any]) -> bool:
+        is_kept = self._keeps(function)
+        if is_kept and self.step.has_only_built:
+            # Tracing has just made the model's variables, which is no part of the step.
+            with using_op_callbacks():
+                building = self.step.split_off_building()
+                if building.written:
+                    self.finished(building)
+                self.step.before = self.next_before()
+        self.step.before_call(function, inputs, is_kept and function.can_tap)
+        return is_kept
+
+    def after_call(
+        self, function: Function, owner: Any, inputs: Sequence[Any], call: Call, error: Any
+    ) -> None:
+        if self._keeps(function):
+            self.step.add_call(function, owner, inputs, call, error)
+        else:
+            self.step.is_repeatable &= not function.written
+
+    def _keeps(self, function: Function) -> bool:
+        return self.step.keeps and not (self._fetching or function.is_housekeeping)
+
+    # Steps whose bounds are known
+
+    def run_step(self, phase: Phase, model: Any, step: keras_steps.OneStep, iterator: Any) -> Any:
+        if not self.is_cutting:
+            return step(next(iterator))
+        batch = self.fetch(iterator.__next__)
+        return self.make_step(phase, model, step, batch, "iterator", iterator)
+
+    def run_loop(
+        self, phase: Phase, model: Any, loop: StepLoop, iterator: Any, count: int
+    ) -> tuple[Any, int] | None:
+        return None
+
+    def make_step(
+        self,
+        phase: Phase,
+        model: Any,
+        make: keras_steps.OneStep,
+        batch: Any,
+        fed_by: FedBy,
+        iterator: Any = None,
+    ) -> Any:
+        source = Source.of(iterator) if isinstance(iterator, tf.data.Iterator) else self.step.source
+        self.cut()
+        self.step = step = RecordedStep(self.step.before)
+        step.phase, step.model, step.source = phase, model, source
+        batch = batch if batch is None else self.feed(batch, fed_by)
+        try:
+            with self.uncut():
+                step.returned = self.call(lambda: make(batch))
+        except BaseException as error:
+            is_told = isinstance(error, tf.errors.InvalidArgumentError)
+            step.error, step.is_fatal = (error, True) if is_told else (None, False)
+            step.keeps = is_told
+            raise
+        finally:
+            self.cut()  # Now, before a callback can save ruined weights over a good checkpoint.
+        return step.returned
+
+    # Steps that are found
 
     def _on_copy(self, original: Callable[..., Any], tensor: Any, *args: Any, **kw: Any) -> Any:
         copy = original(tensor, *args, **kw)
-        if self._listening:
-            with self._guard:
+        if self.ear in patching.op_callbacks() and not self._fetching:
+            with self.guard:
                 self.step.add_alias(tensor, copy)
         return copy
 
-    def _on_fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._taps_fetches and tf.inside_function() and self._is_following:
-            return self._fetch_in_graph(original, *args, **kwargs)
-        if self._depth or not self._listening:
-            return original(*args, **kwargs)
+    def _on_fetch(self, original: Callable[..., Any], iterator: Any, *args: Any, **kw: Any) -> Any:
+        if not self.is_cutting or self._is_housekeepings(iterator):
+            return original(iterator, *args, **kw)
         # Two fetches in a row, as from `zip(a, b)`, feed one step.
-        source = id(args[0])
-        joins = self.step.fed_by and not self.step.ops and source not in self.step.entered
+        step, source = self.step, id(iterator)
+        joins = step.fed_by and not step.has_work and source not in step.entered
         if not (joins or record.could_possibly_record()):
             self.cut()
         self.step.entered.add(source)
-        return self._feed(self._fetch(original, *args, **kwargs), "iterator")
+        self.step.source = self.step.source or Source.of(iterator)
+        return self.feed(self.fetch(lambda: original(iterator, *args, **kw)), "iterator")
 
-    def _fetch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A distributed iterator's own fetches and ops are no part of the step."""
+    def _is_housekeepings(self, iterator: Any) -> bool:
+        if self._source[0]() is not iterator:
+            self._source = weakref.ref(iterator), in_housekeeping()
+        return self._source[1]
+
+    def fetch(self, get: Callable[[], Any]) -> Any:
+        """An iterator's own ops are no part of the step, nor are a distributed one's fetches."""
         self._fetching = True
         try:
-            return original(*args, **kwargs)
+            return get()
         finally:
             self._fetching = False
 
-    def _fetch_in_graph(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        batch = self._fetch(original, *args, **kwargs)
-
-        def report(*arrays: Any) -> None:
-            if self._depth:  # Otherwise this is one of our own reruns.
-                with self._guard, using_op_callbacks():
-                    tensors = list(map(tf.constant, arrays))
-                    self.step.feed_from_graph(tf.nest.pack_sequence_as(spec, tensors, True))
-
-        with self._guard, using_op_callbacks(), record.stop_recording():
-            parts = batches.parts(batch)
-            if all(
-                isinstance(part, tf.Tensor) and part.dtype.is_numpy_compatible for part in parts
-            ):
-                spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
-                tf.numpy_function(report, parts, [], name="tfdbg_triage")
-        return batch
-
-    def _feed(self, batch: Any, fed_by: FedBy) -> Any:
-        with self._guard, using_op_callbacks():
+    def feed(self, batch: Any, fed_by: FedBy) -> Any:
+        with self.guard, using_op_callbacks():
             batch = self.delivered(batch)
             self.step.feed(batch, fed_by)
         return batch
@@ -195,43 +264,66 @@ class Stepper:
     def _on_call(
         self, original: Callable[..., Any], function: Any, /, *args: Any, **kw: Any
     ) -> Any:
-        if self._depth or not self._listening:
+        if not self.is_cutting:
             return original(function, *args, **kw)
-        with self._guard:
-            data = batches.data_of((args, kw))
-            brings_data = any(map(self.step.is_new, data))
-            if brings_data or not any(map(self.step.computed, data)):
-                self._enter(id(function))
+        data = self._data_of((args, kw))
+        brings_data, goes_on = any(map(self.step.is_new, data)), any(map(self.step.computed, data))
+        if brings_data or not goes_on:
+            self._enter(id(function))
+        brings_data |= self.step.fed_by == "arguments" and any(map(batches.is_array, data))
+        if brings_data and not goes_on and self.step.is_step and not record.could_possibly_record():
+            self.cut(continues=True)  # It has a batch of its own, and may be of another phase.
+        with self.guard:
             leaves = tf.nest.flatten((args, kw))
             iterators = [leaf for leaf in leaves if isinstance(leaf, iterator_ops.OwnedIterator)]
             if len(iterators) == 1:
-                self.step.iterator = iterators[0]._iterator_resource._id
+                self.step.source = Source.of(iterators[0])
             if any(map(self.step.is_new, data)):
-                args, kw = self._feed((args, kw), "arguments")
+                args, kw = self.feed((args, kw), "arguments")
         with self.uncut():
-            self.step.returned = returned = original(function, *args, **kw)
+            returned = self.call(lambda: original(function, *args, **kw))
+        step = self.step
+        step.returned = returned
+        if step.gauges.has_tripped and step.trains and not record.could_possibly_record():
+            self.cut(continues=True)  # Now, before the program can save ruined weights.
         return returned
 
-    def _on_execute(self, original: Callable[..., Any], runtime: Any, *call: Any) -> Any:
-        """A call that raises reaches no op callback."""
-        try:
-            return original(runtime, *call)
-        except tf.errors.OpError as error:
-            if self._listening and not isinstance(error, tf.errors.OutOfRangeError):
-                with self._guard:
-                    name, inputs, output_count = call
-                    attrs = sum(runtime.function_call_options.as_attrs().items(), ())
-                    self.step.add_failed_call(name.decode(), attrs, inputs, output_count, error)
-            raise
+    def _data_of(self, arguments: Any) -> list[Any]:
+        with self.guard:
+            return batches.data_of(arguments)
+        return []
+
+    def call(self, make: Callable[[], Any]) -> Any:
+        """One of the program's own calls of a `tf.function`."""
+        return make()
+
+    def _on_model(self, original: Callable[..., Any], model: Any, /, *args: Any, **kw: Any) -> Any:
+        if not (self.is_cutting and model.built) or record.could_possibly_record():
+            return original(model, *args, **kw)
+        data = self._data_of((args, kw))
+        if data and not any(map(self.step.computed, data)):
+            self._enter((id(model), *_call_site()))
+            self.step.infers = True
+        with self.uncut():
+            return original(model, *args, **kw)
 
     def _on_tape(self, original: Callable[..., Any], tape: Any) -> Any:
-        if not self._depth and self._listening:
-            caller = sys._getframe(2)
-            self._enter((caller.f_code, caller.f_lineno))
+        if self.is_cutting:
+            self._enter(_call_site())
         return original(tape)
+
+    def _on_gradient(self, original: Callable[..., Any], tape: Any, /, *a: Any, **kw: Any) -> Any:
+        if context.executing_eagerly() and self.ear in patching.op_callbacks():
+            self.step.differentiated = a[0] if a else kw.get("target")
+        return original(tape, *a, **kw)
 
     def _enter(self, place: Hashable) -> None:
         is_first = not self.step.entered and self.step.fed_by is None
         if (is_first or place in self.step.entered) and not record.could_possibly_record():
             self.cut()
         self.step.entered.add(place)
+
+
+def _call_site() -> tuple[Any, int]:
+    caller = sys._getframe(3)
+    return caller.f_code, caller.f_lineno

@@ -1,27 +1,25 @@
 """Finding the program's variables, and taking and restoring snapshots of them."""
 
+import functools
 import gc
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import gen_resource_variable_ops as raw
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, _UnreadVariable
 
+from tfdbg_triage.dump.sidecar import Deferred
 from tfdbg_triage.model.capture import Weight
+from tfdbg_triage.recorder.guard import Guard
 from tfdbg_triage.recorder.tf.batches import to_numpy
-from tfdbg_triage.recorder.tf.patching import (
-    Guard,
-    using_op_callbacks,
-    wrap,
-)
+from tfdbg_triage.recorder.tf.patching import wrap
 
 
 def handle_id(variable: Any) -> int:
@@ -38,10 +36,6 @@ def _is_variable(candidate: Any) -> bool:
     )
 
 
-def live_variables() -> list[Any]:
-    return [candidate for candidate in gc.get_objects() if _is_variable(candidate)]
-
-
 def read(variable: Any) -> Any:
     """Shares the variable's memory until the next update, which then makes a copy."""
     return raw.read_variable_op(variable._handle, variable.dtype)
@@ -51,113 +45,105 @@ def write(variable: Any, value: Any) -> None:
     raw.assign_variable_op(variable._handle, value)
 
 
+def is_inexact(value: Any) -> bool:
+    return bool(value.dtype.is_floating or value.dtype.is_complex)
+
+
 def faults(tensor: Any) -> tuple[int, int]:
     """How many NaNs and how many Infs it holds."""
-    if not tensor.dtype.is_floating:
+    if not is_inexact(tensor):
         return 0, 0
     values = to_numpy(tensor)
     return int(np.isnan(values).sum()), int(np.isinf(values).sum())
 
 
-class Snapshot:
-    """The values that some variables had at one moment."""
+def byte_size(variable: Any) -> int:
+    return int(variable.dtype.size * (variable.shape.num_elements() or 0))
 
-    def __init__(self, variables: Iterable[Any] = ()) -> None:
-        self._held: dict[int, tuple[Any, Any]] = {}
-        for variable in variables:
-            self.add(variable)
 
-    def add(self, variable: Any) -> None:
-        if handle_id(variable) not in self._held and raw.var_is_initialized_op(variable._handle):
-            self._held[handle_id(variable)] = (variable, read(variable))
+def squares(tensor: Any) -> float:
+    """Their sum. It is finite only if all of them are, but may also just overflow."""
+    real = tf.abs(tensor) if tensor.dtype.is_complex else tensor
+    wide = real if real.dtype in (tf.float32, tf.float64) else tf.cast(real, tf.float32)
+    return 2 * float(tf.raw_ops.L2Loss(t=wide))
 
-    @property
-    def variables(self) -> list[Any]:
-        return [self._held[key][0] for key in sorted(self._held)]
 
-    @property
-    def size(self) -> int:
-        """In bytes."""
-        return sum(v.dtype.size * math.prod(value.shape) for v, value in self._held.values())
+def is_spoiled(tensor: Any) -> bool:
+    if not is_inexact(tensor) or math.isfinite(size := squares(tensor)):
+        return False
+    return math.isnan(size) or any(faults(tensor))
 
-    def only(self, ids: Iterable[int]) -> "Snapshot":
-        narrowed = Snapshot()
-        narrowed._held = {key: self._held[key] for key in sorted(ids) if key in self._held}
-        return narrowed
 
-    def restore(self) -> None:
-        for variable, value in self._held.values():
-            write(variable, value)
+def is_worse(now: Any, before: Any) -> bool:
+    if not is_spoiled(now):
+        return False
+    return (
+        before is None
+        or not is_spoiled(before)
+        or any(map(int.__gt__, faults(now), faults(before)))
+    )
 
-    def survey(self) -> tuple[list[Any], float | None]:
-        """The variables that have gained a NaN or Inf since, and the weights' present norm."""
-        spoiled, total = [], 0.0
-        for variable, before in self._held.values():
-            if not variable.dtype.is_floating:
-                continue
-            now = read(variable)
-            squares = 2 * float(tf.raw_ops.L2Loss(t=now))
-            if not math.isfinite(squares):  # Rare, so worth a slower look.
-                (nan, inf), (old_nan, old_inf) = faults(now), faults(before)
-                if nan > old_nan or inf > old_inf:
-                    spoiled.append(variable)
+
+def weight_norm(variables: Iterable[Any]) -> float | None:
+    total = 0.0
+    for variable in variables:
+        if variable.trainable and is_inexact(variable):
+            if math.isinf(size := squares(now := read(variable))):  # Rare, so worth a slower look.
                 with np.errstate(all="ignore"):
-                    squares = float(np.square(to_numpy(now), dtype=np.float64).sum())
-            if variable.trainable:
-                total += squares
-        return spoiled, finite_or_none(math.sqrt(total))
+                    size = float(np.square(np.abs(to_numpy(now)), dtype=np.float64).sum())
+            total += size
+    return finite_or_none(math.sqrt(total))
 
-    def weights(self) -> tuple[Weight, ...]:
-        return tuple(
-            Weight(variable.name, variable.dtype.name, to_numpy(value))
-            for variable, value in map(self._held.__getitem__, sorted(self._held))
-            if variable.dtype.is_numpy_compatible
-        )
+
+def saved_form(variables: Iterable[Any]) -> tuple[Weight, ...]:
+    """Each is read only when it is written out, so that there is one copy at a time."""
+    return tuple(
+        Weight(variable.name, variable.dtype.name, _values(variable))
+        for variable in variables
+        if variable.dtype.is_numpy_compatible
+    )
+
+
+def _values(variable: Any) -> Any:
+    if variable.dtype == tf.string:
+        return to_numpy(read(variable))
+    return Deferred(lambda: to_numpy(read(variable)))
 
 
 def finite_or_none(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
-@contextmanager
-def on_new_variables(found: Callable[[Any], None]) -> Iterator[None]:
+def follow_new_variables(undo: ExitStack, found: Callable[[Any], None]) -> None:
     """Report each variable when it is made, and again once `tf.function` has initialised it."""
     guard = Guard("a new variable could not be followed")
 
     def report(variables: Iterable[Any]) -> None:
-        with guard, tf.init_scope(), record.stop_recording(), using_op_callbacks():
-            for variable in filter(_is_variable, variables):
+        for variable in filter(_is_variable, variables):
+            with guard, tf.init_scope():
+                census().setdefault(handle_id(variable), variable)
                 found(variable)
 
     def created(original: Callable[..., None], variable: Any, *args: Any, **kwargs: Any) -> None:
         original(variable, *args, **kwargs)
-        if _is_variable(variable):
-            report([variable])
+        report([variable])
 
     def initialised(original: Callable[..., Any], function: Any, initializers: Any) -> Any:
         result = original(function, initializers)
         report(variable for variable, _ in initializers)
         return result
 
-    with ExitStack() as undo:
-        wrap(undo, BaseResourceVariable, "__init__", created)
-        wrap(undo, polymorphic_function.UnliftedInitializerVariable, "__init__", created)
-        wrap(
-            undo, polymorphic_function.Function, "_initialize_uninitialized_variables", initialised
-        )
-        yield
+    wrap(undo, BaseResourceVariable, "__init__", created)
+    wrap(undo, polymorphic_function.UnliftedInitializerVariable, "__init__", created)
+    wrap(undo, polymorphic_function.Function, "_initialize_uninitialized_variables", initialised)
 
 
-class Census:
-    """Every variable that is alive, without keeping any alive."""
+@functools.cache
+def census() -> "weakref.WeakValueDictionary[int, Any]":
+    """Every variable that is alive, by the id of its handle, once new ones are being followed."""
+    alive = filter(_is_variable, gc.get_objects())
+    return weakref.WeakValueDictionary({handle_id(variable): variable for variable in alive})
 
-    def __init__(self) -> None:
-        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        for variable in live_variables():
-            self.add(variable)
 
-    def add(self, variable: Any) -> None:
-        self._alive[id(variable)] = variable
-
-    def __call__(self) -> list[Any]:
-        return list(self._alive.values())
+def alive(ids: Iterable[int]) -> list[Any]:
+    return [variable for key in sorted(ids) if (variable := census().get(key)) is not None]

@@ -1,0 +1,209 @@
+"""After a step has shown a NaN or Inf: go back, have it judged, and leave the right state."""
+
+import time
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tfdbg_triage.model.capture import Watched
+from tfdbg_triage.model.diagnosis import RunUpPoint, When
+from tfdbg_triage.recorder.course import Course
+from tfdbg_triage.recorder.guard import Guard, notify
+from tfdbg_triage.recorder.investigation import Investigation, Judge, cost_of_a_look, look_into
+from tfdbg_triage.recorder.journal import Journal
+from tfdbg_triage.recorder.logbook import Logbook
+from tfdbg_triage.recorder.signs import Signs
+from tfdbg_triage.recorder.tf import batches, variables
+from tfdbg_triage.recorder.tf.functions import has_other_workers
+from tfdbg_triage.recorder.tf.snapshots import Snapshot
+from tfdbg_triage.recorder.tf.step import RecordedStep
+from tfdbg_triage.recorder.tf.symptoms import Symptom
+from tfdbg_triage.recorder.tf.variables import alive, handle_id
+
+Remedy = Literal["go-back", "skip", "none"]
+_MOST_SKIPS_IN_A_ROW = 20
+_MOST_KINDS_DUMPED = 6
+# The step before is looked into, for comparison, if that takes so little.
+_SPARE_SECONDS, _SPARE_SHARE = 0.5, 0.03
+_SMALL_STATE_BYTES = 16 << 20
+
+
+class Fault(NamedTuple):
+    when: When
+    dumped: str | None = None
+    """The prefix of its dump, if it is the first of its kind."""
+    outcome: Literal["skipped", "ends-training", "reported"] = "reported"
+    ruined: bool = False
+    """The variables could not be put back."""
+
+
+class Memory:
+    """What one watch has learned from its steps."""
+
+    def __init__(self) -> None:
+        self.signs = Signs()
+        self.known: set[Symptom] = set()
+        """Judged already, and found harmless or reported."""
+        self.kinds: set[Hashable] = set()
+        self.healthy: dict[Hashable, RecordedStep] = {}
+        """The latest of each phase and number of inputs."""
+        self.dropped_in_a_row = 0
+
+
+class Recovery:
+    def __init__(
+        self, journal: Journal, logbook: Logbook, memory: Memory, judge: Judge, remedy: Remedy
+    ) -> None:
+        """For the journal's last entry."""
+        self._journal, self._logbook, self._memory, self._judge = journal, logbook, memory, judge
+        self._step = step = journal.entries[-1].step
+        self._symptoms = step.gauges.symptoms(journal.start, memory.known)
+        self._sign = memory.signs.of(step, self._symptoms)
+        state = memory.signs.split(step, self._symptoms)[0]
+        self._is_sure = self._sign in ("loss", "error") or any(v.trainable for v in state)
+        """Whatever the ops inside may show."""
+        # Other workers share only the loss and the weights, and would wait for one that stopped.
+        is_shared = not has_other_workers() or (self._is_sure and not step.error)
+        self._remedy = remedy if step.trains and is_shared else "none"
+        self._ends = step.trains and is_shared
+        self._course = logbook.course if step.trains else None
+        self._passed: list[RecordedStep] = []
+
+    def run(self) -> Fault | None:
+        """If it did no harm, the variables are left just as the step left them."""
+        journal, symptoms, model = self._journal, self._symptoms, self._step.model
+        goes_back, written = self._is_sure and self._remedy != "none", alive(journal.start.written)
+        metrics = self._memory.signs.metrics.split(written, model)[1] if model is not None else []
+        final, fault = Snapshot(metrics if goes_back else written), None
+        try:
+            fault = self._examine()
+        except Exception as error:
+            if not goes_back:
+                raise
+            notify(f"going back to {self._step.when} failed ({type(error).__name__}: {error})")
+            self._tell(f"the variables are back as they were before {next(journal.replay()).when}")
+            fault = Fault(self._step.when, outcome="ends-training")
+        finally:
+            if fault is None or self._remedy == "none":
+                final.restore()
+                self._memory.known.update(symptoms)
+            elif fault.outcome != "skipped":  # Keras's History should show the NaN.
+                final.restore(set(map(handle_id, metrics)))
+        return fault
+
+    def _examine(self) -> Fault | None:
+        memory, logbook = self._memory, self._logbook
+        kind, pages = self._kind(), logbook.dump.pages[:]
+        is_familiar = kind in memory.kinds or len(memory.kinds) >= _MOST_KINDS_DUMPED
+        if is_familiar and self._is_sure and self._remedy == "skip":
+            self._go_back(compares=False)
+            return self._settle(None, helps=not self._step.error, diverged=False)
+        if self._is_sure:
+            what = "a step raised an error" if self._step.error else "a NaN or Inf has done harm"
+            notify(f"{what}; going back to look inside")
+        self._go_back(compares=not logbook.dump.pages)
+        case = self._look()
+        harmful = case.facts is not None and case.facts.verdict == "harmful"
+        if not (harmful or self._is_sure or (self._sign and not case.saw_faults)):
+            logbook.unseen_symptoms |= not case.saw_faults
+            logbook.note_harmless(pages)
+            return None
+        memory.kinds.add(kind)
+        damage = case.facts.damage if case.facts else ()
+        if damage and not self._sign and all(item.kind == "output" for item in damage):
+            self._remedy, self._ends = "none", False  # Such as a plot's. Training is unhurt.
+        return self._conclude(case)
+
+    def _kind(self) -> Hashable:
+        step, course = self._step, self._course
+        finite = tuple(np.isfinite(array).all() for array in batches.float_arrays(step.inputs))
+        telling = self._memory.signs.telling(step, self._symptoms)
+        return frozenset(telling), finite, course is not None and course.grows
+
+    def _go_back(self, compares: bool) -> None:
+        """To just before the failing step, which may be one of a call's several."""
+        whole, course, journal = self._step, self._course, self._journal
+        first, is_small = whole.when.step or 0, journal.start.size < _SMALL_STATE_BYTES
+        spare = max(_SPARE_SECONDS, _SPARE_SHARE * (time.monotonic() - self._logbook.began))
+        for step in journal.replay():
+            offset = (step.when.step or 0) - first if step.when.phase == whole.when.phase else None
+            if course and is_small and self._passed and self._passed[-1].trains:
+                course.add_weight_norm(self._passed[-1].when.step or 0, journal.weight_norm())
+            if step is whole:
+                break
+            if whole.loop and offset is not None and offset >= 0:
+                self._symptoms = step.gauges.symptoms(step.before, self._memory.known)
+                if step.error or self._symptoms or offset == whole.count - 1:
+                    self._step = step
+                    break
+                if course:
+                    course.note(RunUpPoint(first + offset, course.loss(step)))
+            if compares and offset == -1 and cost_of_a_look(step) < spare:
+                with Guard("a healthy step could not be looked into"):
+                    look_into(self._logbook.dump, step, self._logbook.position - whole.count)
+            self._passed.append(step)
+        if course:
+            course.note(RunUpPoint(self._step.when.step or 0))
+
+    def _look(self) -> Investigation:
+        step, logbook = self._step, self._logbook
+        telling = self._memory.signs.telling(step, self._symptoms)
+        history = self._course.history if self._course else []
+        case = Investigation(logbook.dump, self._judge, step, telling, history)
+        with Guard("the step could not be looked into"):
+            case.look(logbook.position, logbook.log("running"))
+        return case
+
+    def _conclude(self, case: Investigation) -> Fault:
+        step, course = self._step, self._course
+        dumped, diverged = None, False
+        with Guard("the failing step could not be saved"):
+            alike = [s for s in self._passed if s.when.phase == step.when.phase and s.inputs]
+            donor = self._memory.healthy.get((step.when.phase, len(step.inputs)))
+            donor = donor or next(reversed(alike), None)
+            watched = Watched(step.when, self._sign or "loss", replayed=True)
+            is_last = self._remedy == "go-back" and not has_other_workers()
+            case.conclude(watched, donor.inputs if donor else None, may_read_data=is_last)
+            dumped = self._logbook.close_on_fault(case.capture, case.log)
+            # A loss may grow for other reasons, so it takes the diagnosis to give up training.
+            if course and course.grows and not has_other_workers():
+                cause = self._judge(dumped).cause
+                diverged = cause is not None and cause.kind == "divergence"
+        helps = not step.error and case.capture.experiment.outcome != "any-batch"
+        return self._settle(dumped, helps, diverged)
+
+    def _settle(self, dumped: str | None, helps: bool, diverged: bool) -> Fault:
+        step, course, memory = self._step, self._course, self._memory
+        if self._remedy == "none":
+            return Fault(step.when, dumped, "ends-training" if self._ends else "reported")
+        memory.dropped_in_a_row += 1
+        helps &= not diverged and memory.dropped_in_a_row <= _MOST_SKIPS_IN_A_ROW
+        if self._remedy == "skip" and helps:
+            self._logbook.skipped.append(step.when)
+            if course:
+                course.forget_last()
+            self._tell(f"skipped the batch of {step.when}")
+            return Fault(step.when, dumped, "skipped")
+        calm = self._back_to_calm(course) if course and diverged else None
+        self._tell(
+            f"the variables are back as they were before {calm or step.when}"
+            + ", when the loss had not yet taken off" * (calm is not None)
+        )
+        ruined = variables.weight_norm(step.variables) is None
+        return Fault(step.when, dumped, "ends-training", ruined)
+
+    def _back_to_calm(self, course: Course) -> When | None:
+        replay = self._journal.replay()
+        calm = course.last_calm([step.when.step or 0 for step in self._passed if step.trains])
+        if calm is not None:
+            return next(step.when for step in replay if step.trains and step.when.step == calm)
+        if course.calm is None:
+            return None
+        next(replay)
+        course.calm.snapshot.restore(self._step.used)
+        return course.calm.before
+
+    def _tell(self, done: str) -> None:
+        differs = "; the values are a replay's, and its kernels do not repeat the run to the bit"
+        notify(done + differs * (not self._journal.is_exact))
