@@ -1,119 +1,146 @@
-"""What NanWatch costs a healthy run, beside plain dumping, and what a late fault leaves on disk.
+"""What the recorder costs, beside the bare script and `enable_check_numerics`.
 
-usage: python benchmarks/watch.py [--keras2] [--jit] [--steps-per-execution N] [--healthy-only]
-       [--own-callback]
+usage: python benchmarks/watch.py [steps | answer] [NAME ...] [--keras2] [--repeats N]
+
+`steps` times healthy training in one process. `answer` times whole processes, up to a fault that
+the bare script meets after about 20 s.
 """
 
 import argparse
+import contextlib
+import io
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+PROGRAMS = Path(__file__).with_name("programs.py")
+NAMES = ("transformer", "convnet", "embedding", "tiny")
+SECONDS_TO_FAULT, SECONDS_A_FIT, PATIENCE = 20, 1.0, 6
+
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("what", choices=["steps", "answer", "one"])
+parser.add_argument("names", nargs="*", default=NAMES)
 parser.add_argument("--keras2", action="store_true", help="use tf-keras")
-parser.add_argument("--jit", action="store_true", help="compile with XLA")
-parser.add_argument("--steps-per-execution", type=int, default=1)
-parser.add_argument("--width", type=int, default=384, help="sets how long a step takes")
-parser.add_argument("--rounds", type=int, default=15)
-parser.add_argument("--fault-step", type=int, default=20_000)
-parser.add_argument("--healthy-only", action="store_true", help="skip the fault and the dumping")
-parser.add_argument("--own-callback", action="store_true", help="one that could save each step")
-options = parser.parse_args()
+parser.add_argument("--repeats", type=int, default=3, help="processes for each figure")
+parser.add_argument("--jit", action="store_true", help=argparse.SUPPRESS)
+options = parser.parse_intermixed_args()
 os.environ["TF_USE_LEGACY_KERAS"] = str(int(options.keras2))
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-
-import numpy as np  # noqa: E402
-import tensorflow as tf  # noqa: E402
-
-import tfdbg_triage  # noqa: E402
-
-# One thread, so that CPU time is what a step takes and other load on the machine matters little.
-tf.config.threading.set_intra_op_parallelism_threads(1)
-tf.config.threading.set_inter_op_parallelism_threads(1)
-keras = tf.keras
-BATCH, FEATURES, STEPS = 256, 64, 200
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 
-def build(width, jit=options.jit):
-    hidden = [keras.layers.Dense(width, activation="relu") for _ in range(4)]
-    model = keras.Sequential(
-        [keras.Input((FEATURES,)), *hidden, keras.layers.Dropout(0.1), keras.layers.Dense(1)]
+def time_steps(name, jit, rounds=8):
+    """Each way's time for a step, from fits that take turns. Their first epochs are left out."""
+    import programs
+
+    import tfdbg_triage
+
+    class Clock(programs.keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.began = time.perf_counter()
+
+        def on_epoch_end(self, epoch, logs=None):
+            self.seconds = time.perf_counter() - self.began
+
+    def fit(steps, *callbacks):
+        clock, quietly = Clock(), {"shuffle": False, "verbose": 0}
+        model.fit(data, steps_per_epoch=steps, epochs=2, callbacks=[*callbacks, clock], **quietly)
+        return clock.seconds / steps
+
+    def captured(steps):
+        with tfdbg_triage.capture(tempfile.mkdtemp(dir=folder)):
+            return fit(steps)
+
+    model, data = programs.build(name, jit)
+    steps = int(SECONDS_A_FIT / fit(20))
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        ways = {
+            "bare": fit,
+            "NanWatch": lambda steps: fit(steps, tfdbg_triage.NanWatch(folder)),
+            "capture": captured,
+        }
+        times = {way: [] for way in ways}
+        for turn in range(rounds):
+            for way in list(ways)[:: 1 if turn % 2 else -1]:
+                times[way].append(ways[way](steps))
+    return times
+
+
+def steps(name, jit):
+    command = [
+        sys.executable,
+        __file__,
+        "one",
+        name,
+        *["--jit"] * jit,
+        *["--keras2"] * options.keras2,
+    ]
+    outputs = (
+        subprocess.run(command, capture_output=True, check=True) for _ in range(options.repeats)
     )
-    model.compile("adam", "mse", jit_compile=jit, steps_per_execution=options.steps_per_execution)
-    return model
+    runs = [json.loads(done.stdout) for done in outputs]
+    bare = [seconds for run in runs for seconds in run["bare"]]
+    cells = [f"{1000 * statistics.median(bare):.1f} ms"]
+    for way in ("NanWatch", "capture"):
+        watched = [seconds for run in runs for seconds in run[way]]
+        added = [100 * (slow / fast - 1) for fast, slow in zip(bare, watched, strict=True)]
+        low, middle, high = statistics.quantiles(added)
+        cells.append(f"{middle:+.1f}% ({low:+.1f} to {high:+.1f})")
+    return cells
 
 
-def batches(rows):
-    x = np.random.default_rng(0).normal(size=(rows, FEATURES)).astype("float32")
-    return tf.data.Dataset.from_tensors((x, x[:, :1])).repeat()
+def seconds_to_end(*command):
+    began = time.perf_counter()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        timeout = PATIENCE * SECONDS_TO_FAULT
+        subprocess.run([sys.executable, *map(str, command)], capture_output=True, timeout=timeout)
+    return time.perf_counter() - began
 
 
-class Clock(keras.callbacks.Callback):
-    """Times the second epoch, snapshots and checks included, and leaves out the start-up."""
+def answer(name, jit):
+    import tfdbg_triage
 
-    def on_epoch_begin(self, epoch, logs=None):
-        self.began = time.process_time()
+    def program(fault):
+        return PROGRAMS, name, fault + 1, "--fault", fault, *["--jit"] * jit
 
-    def on_epoch_end(self, epoch, logs=None):
-        self.seconds = time.process_time() - self.began
-
-
-def milliseconds_per_step(model, *callbacks, steps=STEPS):
-    clock = Clock()
-    fit = {"steps_per_epoch": steps, "epochs": 2, "shuffle": False, "verbose": 0}
-    own = [keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: None)]
-    callbacks = (*callbacks, *own * options.own_callback)
-    model.fit(batches(BATCH), callbacks=[*callbacks, clock], **fit)
-    return 1000 * clock.seconds / steps
-
-
-def healthy_run(folder):
-    model, plain, watched = build(options.width), [], []
-    for round_ in range(options.rounds):
-        turns = [(plain, []), (watched, [tfdbg_triage.NanWatch(folder / "healthy")])]
-        for times, callbacks in turns[:: 1 if round_ % 2 else -1]:
-            times.append(milliseconds_per_step(model, *callbacks))
-    step = statistics.median(plain)
-    added = [100 * (slow / fast - 1) for fast, slow in zip(plain, watched, strict=True)]
-    low, middle, high = statistics.quantiles(added)
-    print(f"plain training  {step:6.2f} ms a step")
-    print(f"NanWatch        {middle:+6.1f}% (quartiles {low:+.1f}% and {high:+.1f}%)")
-    return step
-
-
-def late_fault(folder):
-    def spoil(step, batch):
-        x, y = batch
-        return x, tf.where(step == options.fault_step, np.nan * y, y)
-
-    watch = tfdbg_triage.NanWatch(folder / "fault")
-    data = batches(32).enumerate().map(spoil)
-    fit = {"steps_per_epoch": options.fault_step + 100, "shuffle": False, "verbose": 0}
-    build(32).fit(data, callbacks=[watch], **fit)
-    assert watch.diagnosis.when.step == options.fault_step
-    sizes = {path.name: path.stat().st_size / 1e6 for path in (folder / "fault").iterdir()}
-    saved = sum(size for name, size in sizes.items() if name.endswith(".npz"))
-    print(
-        f"fault at step {options.fault_step:,}: {sum(sizes.values()) - saved:.1f} MB of dump, "
-        f"and {saved:.2f} MB of weights and batch"
-    )
+    trial = 5000 if name == "tiny" else 200
+    start, later = seconds_to_end(*program(1)), seconds_to_end(*program(trial))
+    fault = max(int(trial * (SECONDS_TO_FAULT - start) / (later - start)), trial)
+    bare, recorded = [], []
+    for _ in range(options.repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            bare.append(seconds_to_end(*program(fault)))
+            recorded.append(
+                seconds_to_end("-m", "tfdbg_triage", "run", "--logdir", folder, *program(fault))
+            )
+            found = tfdbg_triage.first_nan(folder)
+            assert (found.origin.op_type, found.when.step, found.rows) == ("RealDiv", fault, (3,))
+            files = (path for path in Path(folder).iterdir() if "weights" not in path.name)
+            size = sum(path.stat().st_size for path in files)
+    alone, ours = statistics.median(bare), statistics.median(recorded)
+    checked = None if jit else seconds_to_end(*program(fault), "--check-numerics")
+    over = "over " * bool(checked and checked >= PATIENCE * SECONDS_TO_FAULT)
+    return [
+        f"{fault:,}",
+        f"{alone:.1f} s",
+        f"{ours:.1f} s ({ours / alone:.2f}x)",
+        f"{over}{checked:.1f} s" if checked else "sees nothing",
+        f"{size / 1e6:.0f} MB",
+    ]
 
 
-def plain_dumping(folder, step):
-    """Last, since it cannot be undone. It fails under XLA, so that is off."""
-    tf.debugging.experimental.enable_dump_debug_info(
-        str(folder / "dump"), tensor_debug_mode="FULL_HEALTH", circular_buffer_size=-1
-    )
-    dumped = milliseconds_per_step(build(options.width, jit=False))
-    tf.debugging.experimental.disable_dump_debug_info()
-    size = sum(path.stat().st_size for path in (folder / "dump").glob("*execution*"))
-    print(f"plain dumping   {100 * (dumped / step - 1):+6.1f}%, {size / 2e3 / STEPS:.0f} KB a step")
-
-
-with tempfile.TemporaryDirectory() as name:
-    step_time = healthy_run(Path(name))
-    if not options.healthy_only:
-        late_fault(Path(name))
-        plain_dumping(Path(name), step_time)
+if options.what == "one":
+    print(json.dumps(time_steps(options.names[0], options.jit)))
+    sys.exit()
+measure, headings = {
+    "steps": (steps, ["Step", "NanWatch", "`run`, `capture`"]),
+    "answer": (answer, ["Fault at step", "Bare", "`run`", "`enable_check_numerics`", "Disk"]),
+}[options.what]
+print(f"| Model | {' | '.join(headings)} |\n|---|{'--:|' * len(headings)}")
+for name in options.names:
+    for jit in (False, True):
+        print(f"| {name}{', XLA' * jit} | {' | '.join(measure(name, jit))} |", flush=True)
