@@ -5,7 +5,8 @@ import typing
 import pytest
 
 import tfdbg_triage
-from tests.conftest import TESTS, case_dump
+from tests.conftest import TESTS
+from tests.recording import record
 from tfdbg_triage.analysis.causes import RULES
 
 
@@ -141,6 +142,22 @@ ADVICE = [
         "cholesky(gram)",
         "cholesky(gram + 1e-6 * tf.eye(6, dtype=gram.dtype))",
     ),
+    Advice("empty-mask", "half-pooling", "tf.maximum(count, 1)", "1e-9", "1"),
+    Advice("overflow", "house-prices", "clipvalue", "global_clipnorm", "clipvalue"),
+    Advice(
+        "bad-weights",
+        "stock-returns",
+        "adapt()",
+        "returns.to_numpy())",
+        "returns.dropna().to_numpy())",
+    ),
+    Advice(
+        "singular-gradient",
+        "beam-deflection",
+        "tf.maximum(x, 1e-7)",
+        "pow(x,",
+        "pow(tf.maximum(x, 1e-7),",
+    ),
 ]
 
 MULTIPLIED_MASK = """
@@ -160,8 +177,8 @@ for _ in range(2):
 
 @pytest.mark.parametrize("advice", ADVICE, ids=lambda advice: advice.case)
 def test_following_the_fix_ends_the_harm(advice, program):
-    cause = tfdbg_triage.first_nan(case_dump(advice.case)).cause
-    source = (TESTS / "cases" / advice.case / "train.py").read_text()
+    (script,) = TESTS.glob(f"*/{advice.case}/train.py")
+    cause, source = tfdbg_triage.first_nan(record(script)).cause, script.read_text()
 
     fixed = tfdbg_triage.first_nan(program(source.replace(advice.before, advice.after)))
 

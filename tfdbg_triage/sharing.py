@@ -146,8 +146,11 @@ def _if_values(otherwise: object) -> Cleaner:
 
 
 def _magnitudes(all_series: tuple[Any, ...], _: object, sharing: Sharing) -> tuple[Any, ...]:
-    """A first layer's greatest activation may be one of the data's own values."""
-    kept = (series for series in all_series if sharing.values or series.figure != "activation")
+    """The greatest activation of a layer without weights may be one of the data's own values."""
+    weighted = {series.layer for series in all_series if series.figure == "weight"}
+    kept = (
+        s for s in all_series if sharing.values or s.figure != "activation" or s.layer in weighted
+    )
     return shareable(tuple(kept), sharing)
 
 
@@ -227,9 +230,12 @@ FIELDS = {
         worker=_worker,
     ),
     "Cause": _listed("kind grounds"),
-    "Grounds": _listed("rule op_type forward_type result operand narrow upstream growth classes"),
-    "Upstream": _listed("reason op_type op_name line"),
-    "Growth": _listed("figure first_step first last_step last"),
+    "Grounds": _listed(
+        "rule op_type forward_type result operand narrow upstream behind growth classes columns",
+        column_names=_if_values(()),
+    ),
+    "Upstream": _listed("reason op_type op_name line layer dtype"),
+    "Growth": _listed("figure first_step first last_step last layer learning_rate"),
     "RunUpPoint": _listed("step loss weight_norm gradient_norm"),
     "Input": _listed("index name evidence path candidates"),
     "Damage": _listed("kind when evidence owner line in_optimizer through"),
@@ -271,6 +277,7 @@ FIELDS = {
     ),
     "Feature": _listed(
         "name dtype dense_shape in_batch tensor_ids",
+        column_names=_if_values(()),
         values=_if_values(None),
         row_splits=_if_values(()),
         indices=_if_values(None),

@@ -1,11 +1,14 @@
 """Each rule is the one chosen for a step that shows its fault, and has words for it."""
 
+import numpy as np
 import pytest
 
 from tests.judgement.by_hand import INF, NAN, Program
 from tfdbg_triage.analysis.causes import BY_NAME
-from tfdbg_triage.model.capture import Capture, Experiment, Raised, Watched
+from tfdbg_triage.model.capture import Capture, Experiment, Feature, Raised, Watched
 from tfdbg_triage.model.diagnosis import RunUpPoint, When
+from tfdbg_triage.model.step import Detail
+from tfdbg_triage.model.watching import Series, WatchLog
 
 EXAMPLES = {}
 
@@ -15,6 +18,7 @@ def shows(op_type, words, first_step=0):
 
     def register(build):
         EXAMPLES[build.__name__.replace("_", "-")] = build, op_type, words, first_step
+        return build
 
     return register
 
@@ -37,6 +41,10 @@ straight_to_the_loss("nothing-to-reduce", "Mean", [[]], NAN, "no values at all")
 straight_to_the_loss("narrowing-cast", "Cast", [[7e4, 1]], [INF, 1], "65504", dtype="float16")
 straight_to_the_loss("exponential", "Exp", [[99, 1]], [INF, 2], "about 88")
 straight_to_the_loss("overflow", "Square", [[1e30, 1]], [INF, 1], "too large for float32")
+straight_to_the_loss(
+    "overflow-in-float16", "Square", [[300, 1]], [INF, 1], "loss scaling", dtype="float16"
+)
+straight_to_the_loss("overflow-in-clipping", "Square", [[1e30]], [INF], "clipvalue", clips=True)
 straight_to_the_loss("unknown", "SomeonesCustomOp", [[1, 1]], [NAN, 1], "No rule explains")
 straight_to_the_loss(
     "unusable-label", "SparseSoftmaxCrossEntropyWithLogits", [[1, 1], None], [NAN, 1], "label"
@@ -53,6 +61,31 @@ def bad_batch(p):
     p.loss(p.op("Sub", p.batch([NAN, 1]), p.batch([1, 1], "label"), gives=[NAN, 0]))
 
 
+@shows("IteratorGetNext", "computes the sample weights")
+def bad_sample_weights(p):
+    p.loss(p.op("Mul", p.batch([1, 1]), p.batch([NAN, 1], "weight"), gives=[NAN, 1]))
+
+
+def _reads_a_table(p, table):
+    batch = p.batch(table)
+    batch.handle, batch.detail = 7, Detail(table.shape, values=lambda: table)
+    feature = Feature(None, "float32", table, tensor_ids=(7,), column_names=("age", "sensor"))
+    watched = Watched(p.now.when, "loss", True)
+    p.capture = Capture(0, 1, Experiment("not-run"), (feature,), watched=watched)
+    p.loss(p.op("Neg", batch, gives=-table))
+
+
+@shows("IteratorGetNext", "in column 'sensor'")
+def bad_column(p):
+    _reads_a_table(p, np.array([[1, NAN]] * 16))
+
+
+@shows("Const", "before it goes to adapt()")
+def bad_statistics(p):
+    mean = p.constant([NAN, 1], layer_class="Normalization")
+    p.loss(p.op("Sub", p.batch([1, 1]), mean, gives=[NAN, 0], layer_class="Normalization"))
+
+
 def _uses_bad_weights(p):
     p.loss(p.op("MatMul", p.batch([1, 1]), p.read("kernel", [NAN, 1]), gives=[NAN, 1]))
 
@@ -62,7 +95,7 @@ def bad_weights(p):
     _uses_bad_weights(p)
 
 
-@shows("ReadVariableOp", "outside the training steps", first_step=137)
+@shows("ReadVariableOp", "outside the steps", first_step=137)
 def spoiled_between_steps(p):
     p.capture = Capture(0, 1, Experiment("any-batch"), watched=Watched(p.now.when, "loss", True))
     _uses_bad_weights(p)
@@ -98,6 +131,27 @@ def measured_divergence(p):
     _product_overflows(p)
 
 
+def _overflows_after(p, sizes):
+    def series(figure, layer, values):
+        return Series(figure, layer, "float16", np.array([0, 30, 60, 89]), np.array(values))
+
+    magnitudes = (
+        series("activation", "stem", [1, 200, 900, 2000]),
+        series("activation", "head", sizes),
+        series("learning_rate", None, [0.5] * 4),
+    )
+    p.capture = Capture(
+        0, 1, Experiment("confirmed", rows=(1,)), log=WatchLog(magnitudes=magnitudes)
+    )
+    kernel = p.read("kernel", [9, 9])
+    p.loss(p.op("MatMul", p.batch([1, 1]), kernel, gives=[INF, 1], dtype="float16", layer="head"))
+
+
+@shows("MatMul", "at a learning rate of 0.5, first in stem", first_step=90)
+def measured_creep(p):
+    _overflows_after(p, [2, 90, 9000, 60000])
+
+
 @shows("MatMul", "show no divergence", first_step=9)
 def overflow_on_rows(p):
     p.capture = Capture(0, 1, Experiment("confirmed", rows=(1,)))
@@ -109,6 +163,35 @@ def slope_at_zero(p):
     root = p.op("Sqrt", p.batch([0, 4]), gives=[0, 2])
     p.loss(root)
     p.write("kernel", p.gradient("SqrtGrad", root, p.constant([1, 1]), of=root, gives=[INF, 1]))
+
+
+def _takes_the_slope_of_log(p, x):
+    log = p.op("Log", x, gives=[-INF, 0])
+    p.write("kernel", p.gradient("Reciprocal", x, of=log, gives=[INF, 1]))
+
+
+@shows("Reciprocal", "from_logits=True")
+def slope_of_a_saturated_log(p):
+    _takes_the_slope_of_log(p, p.op("Softmax", p.batch([-999, 1]), gives=[0, 1]))
+
+
+@shows("Reciprocal", "Floor the operand, not the result")
+def slope_of_log_of_zero(p):
+    _takes_the_slope_of_log(p, p.batch([0, 1]))
+
+
+@shows("Pow", "raises the base to a negative power")
+def slope_of_a_power(p):
+    power = p.op("Pow", base := p.batch([0, 4]), p.constant(0.5), gives=[0, 2])
+    p.loss(power)
+    p.write("kernel", p.gradient("Pow", base, p.constant(-0.5), of=power, gives=[INF, 0.5]))
+
+
+@shows("RealDiv", "Move the complex value off 0")
+def slope_of_a_complex_zero(p):
+    size = p.op("ComplexAbs", p.batch(None, dtype="complex64"), gives=[0, 2])
+    p.loss(size)
+    p.write("kernel", p.gradient("RealDiv", p.constant([1, 1]), size, of=size, gives=[INF, 1]))
 
 
 @shows("Reciprocal", "edge of its domain")
@@ -136,6 +219,64 @@ def _divides_by(p, divisor):
 def masked_average(p):
     mask = p.op("Cast", p.op("NotEqual", p.batch(None)), gives=[0, 0, 1, 1])
     _divides_by(p, p.op("Sum", mask, gives=[0, 2]))
+
+
+@shows("RealDiv", "only punctuation")
+def text_of_no_tokens(p):
+    tokens = p.op("StringSplitV2", p.batch(None))
+    mask = p.op("Cast", p.op("NotEqual", tokens), gives=[0, 0, 1, 1])
+    _divides_by(p, p.op("Sum", mask, gives=[0, 2]))
+
+
+@shows("RealDiv", "ignore_class")
+def all_labels_ignored(p):
+    counted = p.op("Cast", p.op("NotEqual", p.batch(None, "label")), gives=[0, 0])
+    _divides_by(p, p.op("Sum", counted, gives=0))
+
+
+@shows("RealDiv", "spread of a single value")
+def spread_of_one_value(p):
+    deviation = p.op("Sub", one := p.batch([3]), p.op("Mean", one, gives=3), gives=[0])
+    _divides_by(p, p.op("Sqrt", p.op("Square", deviation, gives=[0]), gives=[0]))
+
+
+@shows("Log", "minval=1e-7")
+def random_zero(p):
+    p.loss(p.op("Log", p.op("RandomUniform", gives=[0, 0.5]), gives=[-INF, -1]))
+
+
+@shows("Mean", 'padding="same"')
+def window_too_wide(p):
+    p.loss(p.op("Mean", p.op("AvgPool", p.batch([1, 2]), gives=[]), gives=NAN))
+
+
+@shows("Sqrt", "tf.int64")
+def wrapped_integer(p):
+    square = p.op("Square", p.batch(None))
+    square.detail = Detail((2,), wrapped="int32")
+    p.loss(p.op("Sqrt", p.op("Cast", square, gives=[-9, 4]), gives=[NAN, 2]))
+
+
+@shows("Sqrt", "tf.nn.softplus", first_step=9)
+def variable_out_of_range(p):
+    p.loss(p.op("Sqrt", p.read("variance", [-1, 4]), gives=[NAN, 2]))
+    p.write("variance", p.constant([1, 1]))
+
+
+@shows("RealDiv", "columns that were constant")
+def constant_column(p):
+    spread = p.op("Sqrt", p.constant([0, 4]), gives=[0, 2])
+    floored = p.op("Maximum", spread, p.constant(1e-7), gives=[1e-7, 2])
+    p.loss(p.op("RealDiv", p.batch([9, 2]), floored, gives=[INF, 1], dtype="float16"))
+
+
+@shows("AddV2", "Mask with a smaller number")
+def summed_mask(p):
+    lowest = p.constant(-3.4e38)
+    masks = [p.op("Mul", p.batch([1, 0]), lowest, gives=[-3.4e38, 0], name=n) for n in "ab"]
+    for tensor in (lowest, *masks):
+        tensor.detail = Detail(extreme=True)
+    p.loss(p.op("AddV2", *masks, gives=[-INF, 0]))
 
 
 @shows("RealDiv", "Move the Dropout")
@@ -198,6 +339,34 @@ def test_the_rule_is_chosen_and_worded(rule):
     assert (found.origin.op_type, found.when.step) == (op_type, first_step)
     assert words in f"{found.cause.explanation} {found.cause.fix}"
     assert "{" not in str(found)
+
+
+def test_a_layer_that_was_not_growing_did_not_creep():
+    _overflows_after(p := Program(first_step=90), [2, 3, 2, 3])
+
+    assert p.diagnose().cause.kind == "overflow"
+
+
+def test_a_column_is_not_blamed_for_some_of_its_rows():
+    _reads_a_table(p := Program(), np.array([[1, NAN]] * 15 + [[1, 1]]))
+
+    assert p.diagnose().cause.grounds.rule == "bad-batch"
+
+
+def test_text_is_not_mentioned_to_a_program_that_has_none():
+    masked_average(p := Program())
+
+    assert "text" not in p.diagnose().cause.fix
+
+
+def test_a_lost_epsilon_is_followed_on_to_the_zeros_that_it_was_for():
+    p = Program()
+    total = p.op("Sum", p.op("Relu", p.batch([-1, 1]), gives=[0, 1]), gives=[0, 1])
+    _divides_by(p, p.op("AddV2", total, p.constant(0), gives=[0, 1]))
+
+    grounds = p.diagnose().cause.grounds
+
+    assert [link.reason for link in (grounds.upstream, *grounds.behind)] == ["epsilon", "relu"]
 
 
 def test_only_the_divisors_input_is_blamed():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tfdbg_triage.analysis import causes
+from tfdbg_triage.analysis import causes, explaining
 from tfdbg_triage.analysis.conditions import Conditions
 from tfdbg_triage.analysis.describe import describe
 from tfdbg_triage.analysis.findings import Finding
@@ -28,11 +28,11 @@ class Blame:
 
     @cached_property
     def rule(self) -> causes.Rule:
-        return causes.choose_rule(self.conditions)
+        return explaining.choose_rule(self.conditions)
 
     @cached_property
     def guilty(self) -> list[Tensor]:
-        return causes.guilty_operands(self.conditions, self.rule)
+        return explaining.guilty_operands(self.conditions, self.rule)
 
     @cached_property
     def delivered(self) -> Tensor | None:
@@ -72,7 +72,7 @@ class Blame:
 
     @property
     def cause(self) -> Cause | None:
-        return None if self.finding.is_blind else causes.cause_of(self.conditions, self.rule)
+        return None if self.finding.is_blind else explaining.cause_of(self.conditions, self.rule)
 
     @cached_property
     def routes(self) -> list[Route]:

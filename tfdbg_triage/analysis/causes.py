@@ -7,9 +7,7 @@ from tfdbg_triage.analysis.conditions import Conditions
 from tfdbg_triage.analysis.lineage import has_a_zero_setting
 from tfdbg_triage.analysis.origins import Birth
 from tfdbg_triage.analysis.routes import Trait
-from tfdbg_triage.model.diagnosis import Cause, Grounds, Upstream
 from tfdbg_triage.model.ops import Kind
-from tfdbg_triage.model.step import Tensor
 
 _INVERSES: tuple[Kind, ...] = ("divide", "invert", "rsqrt")
 _SAFE_WHERE = (
@@ -20,7 +18,12 @@ _REPAIR_WEIGHTS = (
     "Check what was loaded (a checkpoint, set_weights or a pretrained table) with "
     "np.isfinite, and repair it or load an earlier one."
 )
-_WEIGHTS_WERE_BAD = "The data is not to blame: the weights were bad before they met it."
+_USE_LOGITS = (
+    "Work from the logits: tf.nn.log_softmax, tf.math.log_sigmoid, or a loss with "
+    "from_logits=True. Check the scale of the inputs too."
+)
+_SLOPE_OF_LOG = "log(0) has no slope, and the operand of {forward} {zeros}."
+_WEIGHTS_WERE_BAD = "This batch is not to blame: the weights were bad before they met it."
 
 
 class Rule(NamedTuple):
@@ -47,7 +50,25 @@ RULES = (
         "Drop or fill those labels. To mask them, replace them before any arithmetic: "
         "y = tf.where(tf.math.is_finite(y), y, 0.0). Masking only the loss leaves a NaN gradient.",
         births=(Birth.DATA,),
-        when=lambda c: c.is_label,
+        when=lambda c: c.input_role == "label",
+    ),
+    Rule(
+        "bad-sample-weights",
+        "bad-input",
+        "This input holds {fault} when it arrives. It scales the loss, as sample weights do.",
+        "Fix the code that computes the sample weights: look for a division by a sum or a "
+        "standard deviation that can be 0. A weight of 0 leaves a row out.",
+        births=(Birth.DATA,),
+        when=lambda c: c.input_role == "weight",
+    ),
+    Rule(
+        "bad-column",
+        "bad-input",
+        "Every row of the batch holds {fault} in {columns} when it arrives.",
+        "Drop or repair {columns} where the data is prepared. Standardizing a constant column "
+        "gives 0 / 0 in every record.",
+        births=(Birth.DATA,),
+        when=lambda c: c.whole_columns,
     ),
     Rule(
         "bad-batch",
@@ -58,10 +79,20 @@ RULES = (
         births=(Birth.DATA,),
     ),
     Rule(
+        "bad-statistics",
+        "bad-weights",
+        "The mean or the variance of a Normalization layer has {fault}. They come from adapt(), "
+        "where one bad value in a column is enough, or from the layer's arguments.",
+        "Clean the data before it goes to adapt(), as well as before training.",
+        births=(Birth.WEIGHTS,),
+        when=lambda c: c.first_reader.place.layer_class == "Normalization",
+        blameless_data="This batch is not to blame: the statistics were bad before they met it.",
+    ),
+    Rule(
         "spoiled-between-steps",
         "bad-weights",
-        "This variable held a NaN or Inf before the one step that was dumped. It was loaded so, or "
-        "was changed outside the training steps, as by validation or a callback.",
+        "This variable held a NaN or Inf before this step. It was loaded so, or was changed "
+        "outside the steps, as by a callback.",
         _REPAIR_WEIGHTS,
         births=(Birth.WEIGHTS,),
         when=lambda c: c.follows_undumped_steps,
@@ -86,12 +117,26 @@ RULES = (
         trait=Trait.NOT_FINITE,
     ),
     Rule(
+        "measured-creep",
+        "divergence",
+        "This layer's values grew over many steps: {growth}, until they passed the limit of "
+        "{dtype}.",
+        "Lower the learning rate, or add weight decay. A normalization layer hides such growth "
+        "from the loss.",
+        when=lambda c: c.growth and c.growth.figure == "activation" and c.only_overflows,
+        blameless_data="No one batch is to blame: the layer was growing long before it.",
+    ),
+    Rule(
         "measured-divergence",
         "divergence",
         "Training diverged: {growth}, until a value overflowed.",
         "Lower the learning rate, scale the inputs to about unit size, or clip gradients.",
         births=(Birth.MADE, Birth.TURNED),
-        when=lambda c: c.growth and (c.birth is Birth.TURNED or c.only_overflows),
+        when=lambda c: (
+            c.growth
+            and c.growth.figure != "activation"
+            and (c.birth is Birth.TURNED or c.only_overflows)
+        ),
         blameless_data="No one batch is to blame: the run was diverging before it.",
     ),
     Rule(
@@ -114,6 +159,40 @@ RULES = (
         trait=Trait.ZERO,
     ),
     Rule(
+        "slope-of-a-saturated-log",
+        "log-of-zero",
+        _SLOPE_OF_LOG,
+        _USE_LOGITS,
+        when=lambda c: c.is_slope_of_log and c.zeros.reason in ("underflow", "saturation"),
+        trait=Trait.ZERO,
+    ),
+    Rule(
+        "slope-of-log-of-zero",
+        "log-of-zero",
+        _SLOPE_OF_LOG,
+        "Floor the operand, not the result: tf.math.log(tf.maximum(x, {epsilon})).",
+        when=lambda c: c.is_slope_of_log,
+        trait=Trait.ZERO,
+    ),
+    Rule(
+        "slope-of-a-power",
+        "singular-gradient",
+        "{forward} is finite at these values, but its slope raises the base to a negative power, "
+        "and the base {zeros}.",
+        "Keep the base away from 0 with tf.maximum(x, {floor}), or write whole powers as "
+        "products, such as x * x.",
+        when=lambda c: c.is_partial_gradient and c.pole_may_be_zero and c.forward.kind == "power",
+        trait=Trait.ZERO,
+    ),
+    Rule(
+        "slope-of-a-complex-zero",
+        "singular-gradient",
+        "{forward} is finite at these values but its slope is not: the operand {zeros}.",
+        "Move the complex value off 0 first, as in z + {floor}, or leave such entries out.",
+        when=lambda c: c.is_partial_gradient and c.forward.kind == "from-complex",
+        trait=Trait.ZERO,
+    ),
+    Rule(
         "slope-at-zero",
         "singular-gradient",
         "{forward} is finite at these values but its slope is not: the operand {zeros}.",
@@ -130,6 +209,14 @@ RULES = (
         when=lambda c: c.is_partial_gradient and c.forward.kind == "bounded",
     ),
     Rule(
+        "window-too-wide",
+        "empty-reduction",
+        "{op} was taken over no values at all.",
+        'Give that layer padding="same", or pad every input to at least its window.',
+        when=lambda c: c.op.meaning.reduces and c.comes_of("emptied"),
+        trait=Trait.EMPTY,
+    ),
+    Rule(
         "nothing-to-reduce",
         "empty-reduction",
         "{op} was taken over no values at all.",
@@ -142,14 +229,53 @@ RULES = (
         trait=Trait.EMPTY,
     ),
     Rule(
-        "masked-average",
+        "all-labels-ignored",
+        "empty-mask",
+        "{quotient}. Every label here is the one that is ignored, so the loss has nothing to "
+        "average over.",
+        "Drop such batches, or leave those labels out by a sample weight of 0 in place of "
+        "`ignore_class`. In a loss of your own, divide by tf.maximum(count, 1).",
+        ops=("divide",),
+        when=lambda c: c.pole_may_be_zero and c.zeros.reason == "ignored" and c.zeros.summed,
+        trait=Trait.ZERO,
+    ),
+    Rule(
+        "text-of-no-tokens",
         "empty-mask",
         "{quotient}. {rows} every position is masked, so the average has nothing to divide by.",
         "Drop or fill the rows that are all padding (text of only punctuation tokenizes to "
         "nothing), or divide by tf.maximum(count, 1).",
         ops=("divide",),
-        when=lambda c: c.zeros.reason == "mask" and c.zeros.summed,
+        when=lambda c: c.counts_a_mask and c.tokenizes,
         trait=Trait.ZERO,
+    ),
+    Rule(
+        "masked-average",
+        "empty-mask",
+        "{quotient}. {rows} every position is masked, so the average has nothing to divide by.",
+        "Drop or fill the rows that are all padding, or divide by tf.maximum(count, 1).",
+        ops=("divide",),
+        when=lambda c: c.counts_a_mask,
+        trait=Trait.ZERO,
+    ),
+    Rule(
+        "spread-of-one-value",
+        "zero-division",
+        "{quotient}. The divisor is the spread of a single value, which is always 0.",
+        "Do not standardize a batch of one row, or add an epsilon: (x - mean) / (std + {floor}).",
+        ops=_INVERSES,
+        when=lambda c: c.pole_may_be_zero and c.zeros.reason == "single",
+        trait=Trait.ZERO,
+    ),
+    Rule(
+        "random-zero",
+        "log-of-zero",
+        "log(0). The operand {zeros}.",
+        "Draw from an open interval, as in tf.random.uniform(shape, minval={epsilon}).",
+        ops=("log",),
+        when=lambda c: c.pole_may_be_zero and not c.result.nan and c.zeros.reason == "random",
+        trait=Trait.ZERO,
+        blameless_data="The data is not to blame: a random draw was exactly 0.",
     ),
     Rule(
         "dropped-probabilities",
@@ -169,13 +295,13 @@ RULES = (
         ops=_INVERSES,
         when=lambda c: c.pole_may_be_zero and c.zeros.reason == "epsilon",
         trait=Trait.ZERO,
-        blameless_data="The data is not to blame: the epsilon is.",
+        blameless_data="The epsilon is to blame: it was meant to allow for such values.",
     ),
     Rule(
         "zero-divisor",
         "zero-division",
         "{quotient}. The divisor {zeros}.",
-        "Keep the divisor away from 0 with tf.maximum(divisor, {epsilon}), or use "
+        "Keep the divisor away from 0 with tf.maximum(divisor, {floor}), or use "
         "tf.math.divide_no_nan if 0 is the right result there.",
         ops=_INVERSES,
         when=lambda c: c.pole_may_be_zero and not (c.op.kind == "rsqrt" and c.result.nan),
@@ -203,8 +329,7 @@ RULES = (
         "log-of-saturated",
         "log-of-zero",
         "log(0). The operand {zeros}.",
-        "Work from the logits: tf.nn.log_softmax, tf.math.log_sigmoid, or a loss with "
-        "from_logits=True. Check the scale of the inputs too.",
+        _USE_LOGITS,
         ops=("log", "log1p"),
         when=lambda c: not c.result.nan and c.zeros.reason in ("underflow", "saturation"),
         trait=Trait.ZERO,
@@ -225,6 +350,24 @@ RULES = (
         "Keep the operand above -1, as in tf.math.log1p(tf.maximum(x, -1 + {epsilon})).",
         ops=("log1p",),
         when=lambda c: not c.result.nan,
+        trait=Trait.NEGATIVE,
+    ),
+    Rule(
+        "wrapped-integer",
+        "overflow",
+        "{op} was given {negatives}, for which it has no real result.",
+        "Cast to a float or to tf.int64 before that arithmetic, not after it.",
+        when=lambda c: c.comes_of("wrapped"),
+        trait=Trait.NEGATIVE,
+    ),
+    Rule(
+        "variable-out-of-range",
+        "out-of-domain",
+        "{op} was given {negatives}, for which it has no real result.",
+        "Train an unbounded variable and use tf.nn.softplus of it, or give the variable a "
+        "constraint that keeps it above 0.",
+        ops=("sqrt", "rsqrt", "power", "log"),
+        when=lambda c: c.comes_of("stepped"),
         trait=Trait.NEGATIVE,
     ),
     Rule(
@@ -278,6 +421,30 @@ RULES = (
         blameless_data="No one batch is to blame: the updates of many are skipped.",
     ),
     Rule(
+        "overflow-in-clipping",
+        "overflow",
+        "The gradients were finite, but the squares that clipping takes for their norm are too "
+        "large for {dtype}. So the clipping itself spoils the update.",
+        "Scale the inputs to about unit size and look for outliers, or clip by value (clipvalue) "
+        "in place of the norm.",
+        when=lambda c: c.op.place.clips and c.can_overflow,
+    ),
+    Rule(
+        "constant-column",
+        "overflow",
+        "The result of {op} is too large for {dtype}, whose limit is {largest}.",
+        "Drop the columns that were constant in the data that the variance came from, or give the "
+        "layer a variance of 1 for them.",
+        when=lambda c: c.comes_of("constant-column"),
+    ),
+    Rule(
+        "summed-mask",
+        "overflow",
+        "The result of {op} is too large for {dtype}, whose limit is {largest}.",
+        "Mask with a smaller number, such as {mask}, or join the masks before they are applied.",
+        when=lambda c: c.comes_of("lowest-float"),
+    ),
+    Rule(
         "narrowing-cast",
         "overflow",
         "A value is too large for {dtype}, whose limit is {largest}.",
@@ -303,18 +470,27 @@ RULES = (
         "likely-divergence",
         "divergence",
         "Finite values grew past the limit of {dtype} ({largest}) across the batch, after earlier "
-        "steps had updated the weights: training has most likely diverged.",
+        "steps had updated the weights: training has most likely diverged. Counts alone cannot "
+        "rule out a batch of outliers.",
         "Lower the learning rate, scale the inputs to about unit size, or clip gradients "
         "(clipnorm=1.0).",
         when=lambda c: c.looks_diverged,
         blameless_data="No one batch is likely to blame: the weights grew over several steps.",
     ),
     Rule(
+        "overflow-in-float16",
+        "overflow",
+        "The result of {op} is too large for {dtype}, whose limit is {largest}.",
+        "Scale the inputs to about unit size and look for outliers. Use loss scaling, and keep "
+        "sums and losses in float32.",
+        when=lambda c: c.can_overflow and c.narrow,
+    ),
+    Rule(
         "overflow",
         "overflow",
         "The result of {op} is too large for {dtype}, whose limit is {largest}.",
-        "Scale the inputs to about unit size and look for outliers. In float16, use loss scaling "
-        "and keep sums and losses in float32.",
+        "Scale the inputs to about unit size and look for outliers. If the loss was rising before, "
+        "lower the learning rate.",
         when=lambda c: c.can_overflow,
     ),
 )
@@ -335,60 +511,3 @@ LABEL_ERROR = Rule(
 )
 """For an op that raised, and so left no result to have conditions."""
 BY_NAME = {rule.name: rule for rule in (*RULES, UNKNOWN, LABEL_ERROR)}
-
-
-def choose_rule(conditions: Conditions) -> Rule:
-    fitting = (
-        rule
-        for rule in RULES
-        if conditions.birth in rule.births
-        and (rule.ops is None or conditions.op.kind in rule.ops)
-        and rule.when(conditions)
-    )
-    return next(fitting, UNKNOWN)
-
-
-def guilty_operands(conditions: Conditions, rule: Rule) -> list[Tensor]:
-    op = conditions.op
-    if rule.trait in (Trait.ZERO, Trait.NEGATIVE):
-        return [op.pole] if op.pole else []
-    if rule.trait is Trait.NOT_FINITE:
-        return [tensor for tensor in op.inputs if tensor.suspect] or op.inputs
-    if op.kind == "label-loss":
-        return op.inputs[1:]
-    data = [tensor for tensor in op.inputs if tensor.source.op.kind != "constant"]
-    return data[:1] if rule.trait is Trait.EMPTY else data
-
-
-def cause_of(conditions: Conditions, rule: Rule) -> Cause:
-    op, pole = conditions.op, conditions.op.pole
-    grounds = Grounds(
-        rule.name,
-        op.type,
-        conditions.forward.type,
-        conditions.finding.origin.tensor.health,
-        pole.health if pole else None,
-        conditions.narrow,
-        _upstream(conditions, rule),
-        conditions.growth if rule.kind == "divergence" else None,
-    )
-    return Cause(rule.kind, grounds=grounds)
-
-
-def _upstream(conditions: Conditions, rule: Rule) -> Upstream | None:
-    op, lineages = conditions.op, conditions.finding.lineages
-    if rule.trait is Trait.ZERO and op.pole and op.pole.has_zeros:
-        maker = conditions.zeros.maker
-        source = maker.place.source
-        return Upstream(
-            conditions.zeros.reason, maker.type, maker.name, source.line if source else None
-        )
-    if conditions.birth is Birth.DATA and conditions.leaks_past_a_where:
-        return Upstream("past-a-where")
-    if conditions.birth is Birth.TURNED and rule.trait is Trait.NOT_FINITE:
-        for tensor in filter(lineages.of.__contains__, op.inputs):
-            maker = lineages.of[tensor].origin.op
-            return Upstream("infinity", maker.type, maker.name)
-    if rule.kind == "overflow" and conditions.narrow and op.kind != "cast":
-        return Upstream("float16")
-    return None

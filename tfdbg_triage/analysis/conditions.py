@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from tfdbg_triage.analysis import roots
 from tfdbg_triage.analysis.findings import Finding
-from tfdbg_triage.analysis.growth import find_growth, run_up
+from tfdbg_triage.analysis.growth import find_creep, find_growth, run_up
 from tfdbg_triage.analysis.origins import Birth
 from tfdbg_triage.analysis.zeros import Zeros, trace_zeros
 from tfdbg_triage.model.capture import Capture
-from tfdbg_triage.model.diagnosis import Growth
-from tfdbg_triage.model.health import Health
+from tfdbg_triage.model.diagnosis import Growth, Root
+from tfdbg_triage.model.health import LIMITS, USUAL_LIMIT, Health
 from tfdbg_triage.model.step import Op, Role, Tensor, ancestors
+from tfdbg_triage.model.values import bad_columns
 
 _UNKNOWN = Health(finite=True)
 _NEARBY = 4
-# One odd row of a batch of five or more spoils less of a result than this.
+# One odd row of a batch of four or more spoils no more of a result than this.
 _WIDESPREAD = 1 / 4
+_TOO_MANY_FOR_CHANCE = 8
 
 
 @dataclass
@@ -60,6 +63,11 @@ class Conditions:
     def is_partial_gradient(self) -> bool:
         return self.op.backward and self.op.meaning.partial and self.op.kind != "factorize"
 
+    @property
+    def is_slope_of_log(self) -> bool:
+        at_zero = self.op.pole is not None and self.op.pole.has_zeros
+        return self.is_partial_gradient and self.forward.kind == "log" and at_zero
+
     @cached_property
     def leaks_past_a_where(self) -> bool:
         """A `where` kept it out of the loss, but its gradient still ran through the op."""
@@ -77,11 +85,73 @@ class Conditions:
         )
         return (zero_gradient or self.result.zero is None) and _reaches_where(start)
 
+    @cached_property
+    def guarded_zeros(self) -> Zeros | None:
+        """Those behind an epsilon or a floor that was lost."""
+        return None if self.zeros.operand is None else trace_zeros(self.zeros.operand)
+
     @property
-    def is_label(self) -> bool:
+    def counts_a_mask(self) -> bool:
+        zeros = self.guarded_zeros or self.zeros
+        return self.pole_may_be_zero and zeros.reason == "mask" and zeros.summed
+
+    @property
+    def tokenizes(self) -> bool:
+        return any(op.kind == "tokenize" for op in ancestors(self.op.inputs[-1:]))
+
+    @property
+    def input_role(self) -> str | None:
         tensor = self.finding.origin.tensor.source
         known = tensor.op.step.inputs.get(tensor)
-        return known is not None and known.role == "label"
+        return known.role if known else None
+
+    @cached_property
+    def whole_columns(self) -> tuple[int, ...]:
+        """Those of an input that are bad in every row."""
+        tensor, capture = self.finding.origin.tensor, self.capture
+        shape = tensor.detail and tensor.detail.shape
+        if not (capture and shape and len(shape) == 2 and shape[0] >= _TOO_MANY_FOR_CHANCE):
+            return ()
+        columns = capture.experiment.columns or bad_columns(tensor.values) or ()
+        bad = (self.result.nan or 0) + self.result.inf
+        return columns if bad == shape[0] * len(columns) else ()
+
+    def column_names(self, columns: tuple[int, ...]) -> tuple[str, ...]:
+        handle, features = self.finding.origin.tensor.handle, self.capture and self.capture.features
+        names = next((f.column_names for f in features or () if handle in f.tensor_ids), ())
+        return tuple(name for at, name in enumerate(names) if at in columns)
+
+    @property
+    def first_reader(self) -> Op:
+        """A constant that a function captured has no place of its own."""
+        readers = self.finding.origin.tensor.readers()
+        return self.op if self.op.place.layer_class else next(readers, self.op)
+
+    @cached_property
+    def root(self) -> tuple[Root, Op, str | None] | None:
+        """What lies behind the operand, other than zeros: why, its op, and a dtype."""
+        op, pole = self.op, self.op.pole
+        if pole is None:
+            return None
+        if self.operand(0).size == 0 and (window := roots.emptied_by(op.inputs[0])):
+            return "emptied", window, None
+        if op.meaning.partial and self.result.nan:
+            if (integers := roots.wrapped_in(pole)) and integers.detail:
+                return "wrapped", integers.op, integers.detail.wrapped
+            if self.finding.step.when.step and (read := roots.stepped_below_zero(pole)):
+                return "stepped", read, None
+        if (
+            op.kind == "divide"
+            and not pole.has_zeros
+            and (floor := roots.floor_over_no_spread(pole))
+        ):
+            return "constant-column", floor, None
+        if self.can_overflow and (constant := roots.lowest_float_in(op.inputs)):
+            return "lowest-float", constant, self.result.dtype
+        return None
+
+    def comes_of(self, root: Root) -> bool:
+        return self.root is not None and self.root[0] == root
 
     @property
     def narrow(self) -> bool:
@@ -107,7 +177,7 @@ class Conditions:
     def looks_diverged(self) -> bool:
         """Counts cannot show growth, only that much overflowed, in values that training moved."""
         bad, size = (self.result.nan or 0) + self.result.inf, self.result.size
-        widespread = size and bad >= size * _WIDESPREAD
+        widespread = size and bad > size * _WIDESPREAD
         return bool(widespread) and self.can_overflow and not self.narrow and self._follows_training
 
     @cached_property
@@ -126,7 +196,9 @@ class Conditions:
 
     @cached_property
     def growth(self) -> Growth | None:
-        return find_growth(run_up(self.capture, self.finding.step.when)[:-1])
+        when, limit = self.finding.step.when, LIMITS.get(self.result.dtype or "", USUAL_LIMIT)
+        growth = find_growth(run_up(self.capture, when)[:-1])
+        return growth or find_creep(self.capture, self.op.place.layer, limit)
 
     @property
     def has_guilty_rows(self) -> bool:

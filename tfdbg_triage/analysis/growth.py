@@ -6,10 +6,13 @@ from itertools import pairwise
 
 from tfdbg_triage.model.capture import Capture
 from tfdbg_triage.model.diagnosis import Growth, RunUpPoint, When
+from tfdbg_triage.model.watching import Series
 
 # A healthy loss is noisy, but does not climb a thousandfold and stay up.
 _GROWTH = 1000
 _STEPS_OF_GROWTH = 2
+# Early training may make a layer some times larger. Few get this far, or so near their limit.
+_CREEP, _NEAR = 100, 32
 
 
 def run_up(capture: Capture | None, when: When | None) -> tuple[RunUpPoint, ...]:
@@ -34,3 +37,28 @@ def find_growth(points: Sequence[RunUpPoint]) -> Growth | None:
         if recent[-1] > _GROWTH * start and (rising or min(recent) > _GROWTH * start):
             return Growth(figure, *known[0], *known[-1])
     return None
+
+
+def find_creep(capture: Capture | None, layer: str | None, limit: float) -> Growth | None:
+    """Whether `layer` had been growing towards `limit`, though the loss may never have shown it."""
+    if capture is None or capture.log is None or layer is None:
+        return None
+    series = [each for each in capture.log.magnitudes if len(each.steps) > _STEPS_OF_GROWTH]
+    sizes = [each for each in series if each.figure == "activation" and each.values[0] > 0]
+    rose = {each.layer: each for each in sizes if each.values[-2:].min() > _CREEP * each.values[0]}
+    if layer not in rose or rose[layer].values[-2:].max() < limit / _NEAR:
+        return None
+    first = min(rose.values(), key=_risen_by)
+    rates = next((each.values for each in series if each.figure == "learning_rate"), None)
+    own = rose[layer]
+    return Growth(
+        "activation", int(own.steps[0]), float(own.values[0]), int(own.steps[-1]),
+        float(own.values[-1]), first.layer, None if rates is None else float(rates[-1]),
+    )  # fmt: skip
+
+
+def _risen_by(series: Series) -> tuple[int, float]:
+    """The step by which it had risen, and among equals, the more so the earlier."""
+    factors = series.values / series.values[0]
+    position = int((factors > _CREEP).argmax())
+    return int(series.steps[position]), -float(factors[position])

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdbg_triage.analysis.blame import Blame
 from tfdbg_triage.model import values
-from tfdbg_triage.model.capture import Array, Capture, Feature
+from tfdbg_triage.model.capture import Capture, Feature
 from tfdbg_triage.model.diagnosis import Facts, Input, Obstacle, RowsBasis, RowValue
 from tfdbg_triage.model.step import HANDS_ON, Tensor
 
@@ -36,6 +36,11 @@ def from_capture(capture: Capture, blame: Blame | None, inputs: Sequence[Input])
     experiment, features = capture.experiment, dict(enumerate(capture.features))
     if blame and not blame.finding.is_blind and blame.rule.kind == "divergence":
         return Rows("diverging")
+    if blame and not blame.finding.is_blind and blame.rule.name == "bad-column":
+        return Rows(
+            "every-row",
+            columns=experiment.columns or values.bad_columns(blame.finding.origin.tensor.values),
+        )
     if blame and blame.conditions.stalls_a_scaler and blame.rule.blameless_data:
         return Rows()
     if experiment.outcome == "confirmed":
@@ -47,7 +52,7 @@ def from_capture(capture: Capture, blame: Blame | None, inputs: Sequence[Input])
     first = inputs[0].index if inputs and blame and blame.delivered else None
     if first in features and (rows := values.non_finite_rows(features[first])):
         found = values.row_values({first: features[first]}, rows)
-        columns = _columns(features[first].values) if features[first].is_dense else None
+        columns = values.bad_columns(features[first].values) if features[first].is_dense else None
         return Rows("hold-bad-values", rows, found, experiment.reason, columns)
     if blame and experiment.outcome == "not-run" and (read := from_tensors(blame)).rows:
         suspect = {
@@ -76,16 +81,8 @@ def from_tensors(blame: Blame) -> Rows:
     index, batch = route.index, route.path[0].values
     known = {} if index is None or batch is None else {index: Feature(None, "", batch)}
     in_place = all(_shape(t) == result.shape and not _moves_columns(t) for t in path[1:])
-    columns = _columns(result) if in_place and _shape(path[0]) == result.shape else None
+    columns = values.bad_columns(result) if in_place and _shape(path[0]) == result.shape else None
     return Rows("read-from-result", rows, values.row_values(known, rows), columns=columns)
-
-
-def _columns(array: Array | None) -> tuple[int, ...] | None:
-    """Those of the last axis that are not finite, unless all are."""
-    if array is None or array.ndim < 2:
-        return None
-    found = values.rows_where(np.moveaxis(~np.isfinite(array), -1, 0))
-    return found if len(found) < array.shape[-1] else None
 
 
 def _moves_columns(tensor: Tensor) -> bool:

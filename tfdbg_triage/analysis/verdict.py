@@ -92,7 +92,7 @@ def _of_finding(blame: Blame, search: Search, searches: Sequence[Search], common
     else:
         guilty = rows.Rows() if literal else rows.from_tensors(blame)
     others = [
-        Blame(other)
+        Blame(other, capture if other.step is finding.step else None)
         for each in searches
         for other in each.findings
         if not (literal or other is finding)

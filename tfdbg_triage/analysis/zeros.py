@@ -13,6 +13,8 @@ class Zeros(NamedTuple):
     maker: Op
     summed: bool = False
     """They were added up on the way, so a whole row or batch was zero."""
+    operand: Tensor | None = None
+    """For a guard that failed: what it was to keep away from 0."""
 
 
 def trace_zeros(tensor: Tensor) -> Zeros:
@@ -24,7 +26,8 @@ def trace_zeros(tensor: Tensor) -> Zeros:
         computed = [t for t in with_zeros if t.source.op.kind != "constant"]
         if found := _made_by(op, with_zeros, computed):
             summed |= op.kind == "cast" and any(o.kind == "sum" for o in _uncounted_before(op))
-            return Zeros(*found, summed)
+            guarded = computed[0] if computed and found[0] in ("epsilon", "floor") else None
+            return Zeros(*found, summed, guarded)
         passes = op.meaning.keeps_zero or op.role in (Role.CARRY, Role.GUESS, Role.CONTAINER)
         blind = [t for t in op.inputs[:1] if t.counts is None and t.op.role is not Role.COMPUTE]
         onward = computed or with_zeros or blind
@@ -46,6 +49,8 @@ def _made_by(
         if any(_is_random(operand) for earlier in before for operand in earlier.inputs):
             return "dropout", op
         masks = any(o.kind in ("compare", "check") or o.role is Role.FETCH for o in before)
+        if kind == "cast" and any(o.kind == "compare" for o in before) and _is_of_labels(before):
+            return "ignored", op
         if kind == "cast":
             return "mask" if masks else "count", op
         return None if computed else ("mask", op)
@@ -55,15 +60,35 @@ def _made_by(
         return "epsilon", next(t for t in with_zeros if t not in computed).source.op
     if kind == "one-hot":
         return "label", op
-    if op.meaning.squashes:
+    if kind == "random":
+        return "random", op
+    if op.meaning.squashes and not op.meaning.keeps_zero:
         return "underflow", op
+    if kind == "maximum" and len(with_zeros) == 2 and len(computed) == 1:
+        floor = next(t for t in with_zeros if t not in computed)
+        if floor.health and floor.health.dtype == "float16" and not _has_negatives(computed[0]):
+            return "floor", op
     if kind in ("relu", "maximum"):
         return "relu", op
     if kind in ("subtract", "squared-difference"):
         maker = next((t.source.op for t in op.inputs if t.source.op.meaning.squashes), None)
+        if all(t.is_scalar for t in op.inputs) and any(
+            t.source.op.kind == "mean" and t.source.op.inputs[0].is_scalar for t in op.inputs
+        ):
+            return "single", op
         from_one = any(t.is_scalar or t.counts is None for t in op.inputs)
         return ("saturation", maker) if maker and from_one else ("equal", op)
     return None
+
+
+def _has_negatives(tensor: Tensor) -> bool:
+    return bool(tensor.health and tensor.health.negative)
+
+
+def _is_of_labels(ops: list[Op]) -> bool:
+    """Whether a label goes into these integer and boolean ops, and no other input does."""
+    given = (t.op.step.inputs.get(t.source) for op in ops for t in op.inputs)
+    return {known.role for known in given if known} == {"label"}
 
 
 def _is_random(tensor: Tensor, depth: int = 3) -> bool:

@@ -37,6 +37,7 @@ class Feature:
     """False for data that reached the step beside its batch, such as a GAN's noise."""
     tensor_ids: tuple[int, ...] = ()
     """The ids under which the dump knows it."""
+    column_names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.values is None:

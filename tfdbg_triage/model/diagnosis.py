@@ -25,7 +25,7 @@ InputsBasis = Literal["inferred", "blameless", "unrecorded", "not-fed", "outside
 RowsBasis = Literal[
     "confirmed", "confirmed-no-error", "hold-bad-values", "read-from-result",
     "diverging", "any-batch", "whole-batch", "not-reproduced", "not-run", "later-step",
-    "replicas", "not-by-row", "all-rows",
+    "replicas", "not-by-row", "all-rows", "every-row",
 ]  # fmt: skip
 Obstacle = Literal[
     "no-single-batch", "every-row-fails", "flaky", "slow", "raised", "fetches-inside",
@@ -35,8 +35,13 @@ Obstacle = Literal[
 NextAction = Literal["close-gap", "capture", "rerun"]
 ZerosFrom = Literal[
     "mask", "dropout", "label", "underflow", "saturation", "relu", "equal", "data", "narrowing",
-    "epsilon", "variable", "count", "unknown",
+    "epsilon", "variable", "count", "unknown", "floor", "single", "random", "ignored",
 ]  # fmt: skip
+Root = Literal[
+    "past-a-where", "infinity", "float16", "emptied", "wrapped", "lowest-float", "stepped",
+    "constant-column",
+]  # fmt: skip
+"""What lies behind an operand that is wrong in another way."""
 
 EXIT_CODES: dict[Verdict, int] = {"clean": 0, "harmless": 0, "harmful": 1, "inconclusive": 3}
 
@@ -112,23 +117,28 @@ class RunUpPoint:
 
 @dataclass(frozen=True, slots=True)
 class Growth:
-    """How the loss or the weights' norm rose before the failure."""
+    """How the loss, the weights' norm or a layer's activations rose before the failure."""
 
-    figure: Literal["loss", "weight_norm"]
+    figure: Literal["loss", "weight_norm", "activation"]
     first_step: int
     first: float
     last_step: int
     last: float
+    layer: str | None = None
+    """For activations: the layer in which they rose first."""
+    learning_rate: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Upstream:
     """What made the guilty operand's zeros, or another fact from before the origin."""
 
-    reason: ZerosFrom | Literal["past-a-where", "infinity", "float16"]
+    reason: ZerosFrom | Root
     op_type: str | None = None
     op_name: str | None = None
     line: int | None = None
+    layer: str | None = None
+    dtype: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +156,10 @@ class Grounds:
     upstream: Upstream | None = None
     growth: Growth | None = None
     classes: int | None = None
+    behind: tuple[Upstream, ...] = ()
+    """What led to `upstream`, nearest first."""
+    columns: tuple[int, ...] = ()
+    column_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +169,8 @@ class Cause:
     fix: Sentence | None = None
     upstream: Sentence | None = None
     grounds: Grounds | None = None
+    chain: tuple[Sentence, ...] = ()
+    """The causes behind `upstream`, nearest first."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ Kind = Literal[
     "power", "sqrt", "rsqrt", "log", "log1p", "exp", "square", "abs", "bounded", "special",
     "function", "softmax", "cross-entropy", "label-loss", "factorize", "batch-norm",
     "sum", "mean", "max", "min", "max-pool", "reduce", "to-complex", "from-complex",
+    "pool", "tokenize",
 ]  # fmt: skip
 
 ALL, FIRST, NONE, AFTER_FIRST = slice(None), slice(1), slice(0), slice(1, None)
@@ -126,6 +127,7 @@ _ROWS: dict[str, Meaning] = {
     "StatelessTruncatedNormalV2 StatefulUniform StatefulStandardNormalV2": Meaning("random"),
     "StringToNumber DecodeCSV DecodeRaw DecodePaddedRaw DecodeProtoV2 DecodeWav ParseTensor "
     "ParseExample ParseExampleV2 ParseSingleExample ParseSequenceExampleV2": Meaning("parse"),
+    "StringSplit StringSplitV2": Meaning("tokenize"),
     "PyFunc PyFuncStateless EagerPyFunc": Meaning("python"),
     "IteratorGetNext IteratorGetNextSync MultiDeviceIteratorGetNextFromShard "
     + _each("QueueDequeue QueueDequeueMany", "V2")
@@ -240,7 +242,8 @@ _ROWS: dict[str, Meaning] = {
     "Sign": _FLATTENS.but("function", keeps_nan=False),
     "Elu Selu Erfc Atan": _FLATTENS,
     "Erf": _FLATTENS.but("function", float_result="always"),
-    "Tanh Sigmoid Softplus": _FLATTENS.but("function", float_result="always", squashes=True),
+    "Tanh": _FLATTENS.but("function", float_result="always", squashes=True, keeps_zero=True),
+    "Sigmoid Softplus": _FLATTENS.but("function", float_result="always", squashes=True),
     "Acos Asin Atanh Erfinv": _BOUNDED.but("bounded", domain=(-1, 1)),
     "Acosh": _BOUNDED.but("bounded", domain=(1, math.inf)),
     "Ndtri": _BOUNDED.but("bounded", domain=(0, 1)),
@@ -270,7 +273,8 @@ _ROWS: dict[str, Meaning] = {
     "Prod": _REDUCE.but("reduce", grows=True, keeps_zero=True),
     "EuclideanNorm": _REDUCE.but("reduce", keeps_zero=True),
     "L2Loss Cumprod": _REDUCE.but("reduce", grows=True),
-    "Cumsum CumulativeLogsumexp AvgPool AvgPool3D": _REDUCE,
+    "Cumsum CumulativeLogsumexp": _REDUCE,
+    "AvgPool AvgPool3D": _REDUCE.but("pool"),
     "SegmentSum SegmentMean SegmentMax UnsortedSegmentSum UnsortedSegmentMax": _REDUCE.but(
         "reduce", reorders=True
     ),

@@ -56,6 +56,10 @@ class Detail(NamedTuple):
     """The greatest magnitude among its finite values."""
     values: Callable[[], NDArray[Any] | None] | None = None
     """Decodes them from memory, since few are ever looked at."""
+    wrapped: str | None = None
+    """The name of its integer dtype, if the op's true result did not fit in that."""
+    extreme: bool = False
+    """It holds a finite value that is at least about half of its dtype's limit."""
 
 
 @dataclass(eq=False, slots=True)
@@ -192,6 +196,8 @@ class Place(NamedTuple):
     source: Source | None = None
     forward: Op | None = None
     purpose: Literal["optimizer", "metric"] | None = None
+    clips: bool = False
+    """It is a part of clipping gradients by their norm."""
 
     @property
     def forward_name(self) -> str | None:

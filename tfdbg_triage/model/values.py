@@ -20,6 +20,14 @@ def rows_where(mask: Array) -> tuple[int, ...]:
     return tuple(np.flatnonzero(mask.any(axis=tuple(range(1, mask.ndim)))).tolist())
 
 
+def bad_columns(array: Array | None) -> tuple[int, ...] | None:
+    """Those of the last axis that are not finite, unless all are."""
+    if array is None or array.ndim < 2:
+        return None
+    found = rows_where(np.moveaxis(~np.isfinite(array), -1, 0))
+    return found if len(found) < array.shape[-1] else None
+
+
 def non_finite_rows(feature: Feature) -> tuple[int, ...]:
     if feature.values is None or feature.values.dtype.kind not in "fc" or not feature.row_count:
         return ()

@@ -16,7 +16,9 @@ CALL, OP, SCOPE, OPERANDS, FIRST_RESULT, RESULTS = range(6)
 RETURN = 0
 """In the place of an op: the operands are the call's results."""
 # The columns of `Look.tensors`. The shape follows them.
-HANDLE, ITEM, OFFSET, RANK = range(4)
+HANDLE, ITEM, OFFSET, TRAITS, RANK = range(5)
+WRAPPED, EXTREME = 1, 2
+"""Traits: integers that overflowed; and floats that hold about their dtype's lowest or highest."""
 MOST_AXES = 8
 ITEMS = ("?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
 """How stored values are laid out, little-endian."""

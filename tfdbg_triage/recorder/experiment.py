@@ -79,6 +79,8 @@ class _Search:
         if not self._rerun(self._inputs):
             return Experiment("not-reproduced")
         if donors and self._fails(donors[0], ()):
+            if self._size < batch_size(healthy or ()):  # Those rows were healthy only as a whole.
+                return Experiment("whole-batch", reruns=self._reruns)
             return Experiment("any-batch", reruns=self._reruns)
         donors = donors or self._own_rows()
         if not donors:

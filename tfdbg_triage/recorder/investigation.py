@@ -110,7 +110,7 @@ class Investigation:
             )
             trial = fails_again(step, snapshot_for(step), self._telling)
             experiment = find_rows(trial, step.inputs, healthy, seen)
-            if facts and experiment.rows == rows:
+            if facts and experiment.rows in (rows, ()):
                 experiment = replace(experiment, columns=facts.columns)
         replayed = shows or experiment.outcome not in ("not-reproduced", "not-run")
         error = step.error or self.raised

@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from tfdbg_triage.model.diagnosis import Alarm
+from tfdbg_triage.model.health import LIMITS, USUAL_LIMIT
 from tfdbg_triage.model.watching import Figure, Series
 from tfdbg_triage.recorder.tf.owners import LossScaler
 from tfdbg_triage.recorder.tf.sampling import Sizes
 
 _MOST_POINTS = 512
-_LIMITS = {"float16": 65504.0, "float64": 1.79e308, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
-_USUAL_LIMIT = 3.4e38
 # Sampling may take this share of the time, beyond a start that lets a short run have some.
 _SHARE, _FREE_SECONDS = 0.003, 0.1
 _GROWN = 1.5
@@ -46,7 +45,7 @@ class _Trend:
 
 def _alarming_size(dtype: str) -> float:
     """A wide dtype overflows at a square, long before the value itself is near the limit."""
-    limit = _LIMITS.get(dtype, _USUAL_LIMIT)
+    limit = LIMITS.get(dtype, USUAL_LIMIT)
     return limit / 8 if limit < 1e6 else math.sqrt(limit) / 1000
 
 
@@ -129,7 +128,7 @@ class Magnitudes:
         figure, layer, dtype = key
         first, alarming = self._first.setdefault(key, size), _alarming_size(dtype)
         if size >= max(alarming, _GROWN * first):
-            limit = _LIMITS.get(dtype, _USUAL_LIMIT)
+            limit = LIMITS.get(dtype, USUAL_LIMIT)
             self._alarm(Alarm("near-limit", step, size, limit, layer, figure, dtype))
         elif 0 < (before := self._last[1].get(key, 0)) < size < alarming and size > _GROWN * first:
             # At this pace it gets there in so many steps. Look again well before.

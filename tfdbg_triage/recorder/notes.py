@@ -29,6 +29,12 @@ _ITEM_OF = {np.dtype(name): code for code, name in enumerate(ITEMS)}
 # Values are kept around each op at which a NaN or Inf begins, and for all small tensors.
 _BYTES_AROUND_ORIGINS, _BYTES_OF_SMALL, _SMALL = 24 << 20, 4 << 20, 2048
 _MOST_ORIGINS = 24
+_ABOUT_HALF = 0.45
+_WIDEST_CHECKED = 4  # In bytes. A float64 holds such integers exactly, and wider ones seldom wrap.
+_EXACTLY: dict[str, Any] = {
+    "add": np.add, "subtract": np.subtract, "multiply": np.multiply, "square": np.square,
+    "squared-difference": lambda first, second: np.square(first - second), "sum": None,
+}  # fmt: skip
 
 
 class _Seen(NamedTuple):
@@ -36,6 +42,8 @@ class _Seen(NamedTuple):
     counts: list[int] | None = None
     largest: float = -1
     bad: int = 0
+    item: int = 0
+    traits: int = 0
 
 
 class Notes:
@@ -71,6 +79,14 @@ class Notes:
                 self._seen.append(self._seen[same.number])
             else:
                 self._seen.append(_Seen() if slot in meaning.opaque else self._measure(tensor))
+        if (
+            meaning.kind in _EXACTLY
+            and values
+            and self._has_wrapped(meaning.kind, operands, values[0])
+        ):
+            self._seen[values[0].number] = self._seen[values[0].number]._replace(
+                traits=watching.WRAPPED
+            )
         made = given = 0
         for value in values:
             made |= self._seen[value.number].bad
@@ -82,6 +98,20 @@ class Notes:
             self._origins.sort(key=lambda origin: origin[0])
             del self._origins[_MOST_ORIGINS:]
         return values
+
+    def _has_wrapped(self, kind: str, operands: list[Value], result: Value) -> bool:
+        dtype = result.tensor.dtype
+        if (
+            not dtype.is_integer
+            or dtype.size > _WIDEST_CHECKED
+            or not all(v.tensor is not None for v in operands)
+        ):
+            return False
+        given = [batches.to_numpy(value.tensor).astype(np.float64) for value in operands]
+        if kind == "sum":  # Along whichever axes, the results add up to the same.
+            return bool(given[0].sum() != batches.to_numpy(result.tensor).sum(dtype=np.float64))
+        exact = _EXACTLY[kind](*given)
+        return bool(exact.max(initial=0) > dtype.max or exact.min(initial=0) < dtype.min)
 
     def _measure(self, tensor: Any) -> _Seen:
         dtype = tensor.dtype
@@ -95,12 +125,18 @@ class Notes:
             self._small_bytes += array.nbytes
         if array.dtype.kind not in "fc":
             ends = (array.min(initial=0), array.max(initial=0))
-            return _Seen(array.shape, largest=max(abs(float(end)) for end in ends))
+            return _Seen(
+                array.shape,
+                largest=max(abs(float(end)) for end in ends),
+                item=_ITEM_OF[array.dtype],
+            )
         if dtype == tf.float16 and array.size > _SMALL:  # NumPy is slow with these.
             array = batches.to_numpy(tf.cast(tensor, tf.float32))
         counts, largest = tensors.count_values(array)
         counts = [-1, -1, dtype.as_datatype_enum, *counts]
-        return _Seen(array.shape, counts, largest, health.bad_bits(counts))
+        is_extreme = dtype.is_floating and largest >= _ABOUT_HALF * float(dtype.max)
+        traits = watching.EXTREME * is_extreme
+        return _Seen(array.shape, counts, largest, health.bad_bits(counts), traits=traits)
 
     def _summary(self, value: Value, tensor_id: int) -> bytes:
         counts = self._seen[value.number].counts
@@ -189,7 +225,9 @@ class Notes:
     def tables(self, with_values: bool) -> dict[str, Any]:
         """The fields of a `Look` that say what happened inside."""
         table = np.zeros((len(self._seen), watching.RANK + 1 + MOST_AXES), np.int64)
-        table[:, watching.OFFSET : watching.RANK + 1] = -1
+        table[:, [watching.OFFSET, watching.RANK]] = -1
+        table[:, watching.ITEM] = [seen.item for seen in self._seen]
+        table[:, watching.TRAITS] = [seen.traits for seen in self._seen]
         for row, seen in zip(table, self._seen, strict=True):
             if seen.shape is not None and len(seen.shape) <= MOST_AXES:
                 row[watching.RANK : watching.RANK + 1 + len(seen.shape)] = (
@@ -199,7 +237,7 @@ class Notes:
         table[list(self._handles.values()), watching.HANDLE] = list(self._handles)
         stored = bytearray()
         for number, array in self._chosen_values().items() if with_values else ():
-            table[number, watching.ITEM : watching.RANK] = _ITEM_OF[array.dtype], len(stored)
+            table[number, [watching.ITEM, watching.OFFSET]] = _ITEM_OF[array.dtype], len(stored)
             stored += array.tobytes()
         return {
             "runs": np.array(self._runs, np.int32).reshape(-1, watching.RESULTS + 1),

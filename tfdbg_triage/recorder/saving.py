@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tfdbg_triage.model.capture import Capture, Experiment, Raised
 from tfdbg_triage.model.diagnosis import RunUpPoint, When
 from tfdbg_triage.recorder.tf import batches
+from tfdbg_triage.recorder.tf.keras_callbacks import names_of_columns
 from tfdbg_triage.recorder.tf.step import RecordedStep
 
 RUN_UP_STEPS = 50
@@ -31,6 +34,9 @@ def capture_of(
         )
         for index, (name, value) in enumerate(zip(step.names, step.inputs, strict=True))
     )
+    names = names_of_columns() if step.phase == "train" else ()
+    if names and features and np.shape(features[0].values)[1:] == (len(names),):  # type: ignore[arg-type]
+        features = (replace(features[0], column_names=names), *features[1:])
     return Capture(
         started=step.started,
         ended=step.ended,

@@ -33,6 +33,7 @@ class Attribution(dict[Op, Place]):
             frame.source if frame else None,
             forward,
             "optimizer" if optimizing else "metric" if measuring else None,
+            bool(stack.roles & stacks.CLIPPING),
         )
         return place
 

@@ -25,7 +25,8 @@ class ForwardOps:
         if not op.backward:
             return None
         if op not in self._forward:
-            self._forward[op] = self._forward_by_name(op) or self._forward_by_operands(op)
+            found = self._forward_by_name(op) or self._forward_by_operands(op)
+            self._forward[op] = found or self._forward_of_a_lower_order(op)
         return self._forward[op]
 
     @cached_property
@@ -72,6 +73,16 @@ class ForwardOps:
         if best is None and scope:
             return next(iter(self._by_name.get((op.step, scope), ())), None)
         return best[1] if best else None
+
+    def _forward_of_a_lower_order(self, op: Op) -> Op | None:
+        """The gradient of a gradient belongs where that gradient does."""
+        differentiated = self._differentiated_type(op)
+        sources = [value.source for value in op.inputs]
+        near = (n for value in sources for n in (value.op, *value.readers()))
+        earlier = (n for n in near if n.backward and n.order < op.order)
+        lower = (n for n in earlier if differentiated and _same_type(n.type, differentiated))
+        first = min(lower, key=lambda n: n.order, default=None)
+        return self.of(first) if first else None
 
     def _forward_values_near(self, op: Op) -> list[Tensor]:
         """Those read by `op`, and by the ops that the same gradient function made before it."""

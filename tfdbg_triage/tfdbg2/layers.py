@@ -36,6 +36,8 @@ def layer_path(op: GraphOp, stack: Stack, outer_scope: str = "") -> str | None:
         ):
             break
         parts.pop()
+    if op.type == "ReadVariableOp" and parts[-1:] == ["Read"]:  # A TF1 variable's own scope.
+        parts.pop()
     return "/".join(without_plumbing([*outer_scope.split("/"), *parts])) or None
 
 

@@ -19,7 +19,7 @@ from tfdbg_triage.tfdbg2.user_code import Class, Outline, class_above, outline
 GRADIENT, OPTIMIZER, METRIC_RESET, CALLBACK, KERAS_STEP, HOUSEKEEPING, CREATION = (
     1 << n for n in range(7)
 )
-METRIC, LOSS, LOSS_SCALER, LAYER_CALL, LAYER_METHOD = (1 << n for n in range(7, 12))
+METRIC, LOSS, LOSS_SCALER, LAYER_CALL, LAYER_METHOD, CLIPPING = (1 << n for n in range(7, 13))
 METRIC_METHODS = ("update_state", "result")
 
 _PHASES: dict[str, Phase] = {
@@ -27,7 +27,6 @@ _PHASES: dict[str, Phase] = {
     "test_on_batch": "validation", "predict": "predict", "predict_on_batch": "predict",
 }  # fmt: skip
 _LAYER_METHODS = ("call", "compute_mask")
-# Each row: the role, and patterns for a framework file's path and for the function's name.
 # Each role, with patterns for its frames' path and function.
 _ROLES = [
     (GRADIENT, r"/backprop\.py", "(batch_)?jacobian|gradient"),
@@ -44,6 +43,7 @@ _ROLES = [
     (METRIC, r"keras/.*(metric|compile_utils)", "(update_state|result)(_fn)?|decorated"),
     (LOSS, "keras/.*losses", "__call__"),
     (LOSS, "keras/", "_?compute_loss"),
+    (CLIPPING, "optimizer|clip_ops", "_?clip_by_(global_)?norm|global_norm"),
     (LOSS_SCALER, "loss_scale", ".*"),
     (LAYER_CALL, r"keras/.*\b(base_)?layer(_v1)?\.py$", "__call__"),
     (LAYER_METHOD, r"keras/.*\b(layers|losses)\b(?!/layer\.py)", "|".join(_LAYER_METHODS)),

@@ -71,7 +71,7 @@ def _main(diagnosis: Facts) -> Iterator[tuple[str, list[str | None]]]:
             )
         yield "Made" if origin.operands else "Holds", [words.made(origin)]
     if cause:
-        yield "Cause", [cause.explanation, cause.upstream]
+        yield "Cause", [cause.explanation, cause.upstream, *cause.chain]
         if origin and cause.kind == "unknown":
             yield "Operands", list(_operands(origin))
     others = words.listing(map(words.input_label, diagnosis.inputs[1:]))

@@ -66,6 +66,24 @@ def test_ragged_rows(captured, tmp_path):
     assert not tfdbg_triage.rerun(tmp_path, step).finite
 
 
+def test_an_integer_that_wrapped_is_named(tmp_path):
+    metres = np.full(48, 900, "int32")
+    metres[21] = 48_000
+    step, _ = learner(lambda batch: tf.sqrt(tf.cast(batch * batch, tf.float32)) / 1e3)
+    found = watched_to_the_end(tmp_path, step, batched(metres))
+    assert (found.cause.grounds.rule, found.rows) == ("wrapped-integer", (5,))
+    assert "int32" in found.cause.upstream
+
+
+def test_a_summed_mask_of_the_lowest_float_is_named(tmp_path):
+    def masked(batch):
+        mask = tf.cast(batch == 0, tf.float32) * tf.float32.min
+        return tf.reduce_sum(batch + mask, 1)
+
+    found = watched_to_the_end(tmp_path, learner(masked)[0], batched(numbers(21)))
+    assert found.origin.op_type == "Sum" and found.cause.grounds.rule == "summed-mask"
+
+
 def test_sparse_rows(captured, tmp_path):
     x = numbers()
     x[21] = [0, -2, 0]

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -260,3 +261,15 @@ def test_a_fit_in_another_thread_is_captured(tmp_path):
         threads.submit(build().fit, *table(43), **QUIETLY).result()
         pytest.fail("training should have been stopped")
     assert (recording.diagnosis.when.step, recording.diagnosis.rows) == (5, (3,))
+
+
+def test_a_column_that_is_bad_in_every_record_goes_by_its_name(tmp_path):
+    x, y = table()
+    frame = pd.DataFrame(x, columns=["age", "height", "sensor", "weight"]).assign(sensor=np.nan)
+    watch = tfdbg_triage.NanWatch(tmp_path)
+    build().fit(frame, y, callbacks=[watch], **QUIETLY)
+    assert "column 'sensor'" in watch.diagnosis.cause.fix and not watch.diagnosis.rows
+    packed = tmp_path / "shared" / "packed"
+    packed.parent.mkdir()
+    tfdbg_triage.pack(tmp_path, packed)
+    assert "sensor" not in str(tfdbg_triage.first_nan(packed))

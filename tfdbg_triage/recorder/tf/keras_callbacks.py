@@ -19,6 +19,12 @@ def is_in_fit() -> bool:
     return any(frame.f_code.co_name == "fit" and _is_keras(frame) for frame in frames)
 
 
+def names_of_columns() -> tuple[str, ...]:
+    """Those of the DataFrame that Keras was given to train on, if it was."""
+    data: Any = next(_in_keras_callers("x"), None)
+    return tuple(map(str, data.columns)) if type(data).__name__ == "DataFrame" else ()
+
+
 def _is_keras(frame: Any) -> bool:
     return bool(frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras.")))
 

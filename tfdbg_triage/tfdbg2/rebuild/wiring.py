@@ -4,9 +4,11 @@ from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
 
+import numpy as np
+
 from tfdbg_triage.model import watching
 from tfdbg_triage.model.step import Detail, Role, Tensor
-from tfdbg_triage.model.watching import CALL, HANDLE, OFFSET, OP, OPERANDS, RANK, Look
+from tfdbg_triage.model.watching import CALL, HANDLE, ITEM, OFFSET, OP, OPERANDS, RANK, TRAITS, Look
 from tfdbg_triage.tfdbg2.graphs import Graph
 from tfdbg_triage.tfdbg2.rebuild.builder import Builder
 from tfdbg_triage.tfdbg2.rebuild.queues import TraceQueues
@@ -35,7 +37,12 @@ class Wiring:
             shape = tuple(row[RANK + 1 :][: row[RANK]])
             largest = self._largest[number] if self._largest else -1
             values = partial(self._look.values_of, row) if row[OFFSET] >= 0 else None
-            tensor.detail = Detail(shape, largest if largest >= 0 else None, values)
+            item, traits = watching.ITEMS[row[ITEM] % len(watching.ITEMS)], row[TRAITS]
+            wrapped = np.dtype(item).name if traits & watching.WRAPPED else None
+            extreme = bool(traits & watching.EXTREME)
+            tensor.detail = Detail(
+                shape, largest if largest >= 0 else None, values, wrapped, extreme
+            )
 
     def run(self, graph: Graph | None, given: list[Tensor]) -> list[Tensor] | None:
         """The next call's results; `None` if the dump has lost records that it needs."""

@@ -9,7 +9,7 @@ _NOTES = {
     "hold-bad-values": "These rows hold a NaN or Inf. Rerunning the step did not confirm them: "
     "{why}.{share}",
     "read-from-result": "Read from the dump: the op's result is not finite in these rows.{share}",
-    "diverging": "No rows are to blame: the run was diverging before this batch.",
+    "diverging": "No rows are to blame: values were growing long before this batch.",
     "any-batch": "No rows are to blame: the step also fails on a batch that was healthy before.",
     "whole-batch": "No rows stand out: which ones fail depends on the rest of the batch.",
     "not-reproduced": "No rows are named: the step did not fail again on the saved batch and "
@@ -18,6 +18,7 @@ _NOTES = {
     "later-step": "No rows are named: the batch that was kept is from a later step.",
     "replicas": "No rows are named: replicas share the batch out.",
     "not-by-row": "No rows are named: the op's result is not laid out by the rows of the batch.",
+    "every-row": "No rows stand out: the same column is bad in all of them.",
     "all-rows": "No rows stand out: the result is bad in all of them.",
 }
 _OBSTACLES = {
