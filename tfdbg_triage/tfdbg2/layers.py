@@ -10,6 +10,7 @@ _NOT_A_LAYER = re.compile(
     r"(gradient_tape|gradients|replica|update|while|cond|map|scan|switch_case|indexed_case"
     r"|(Stateful)?PartitionedCall)(_\d+)*"
 )
+_SCOPE_OF_A_READ = re.compile(r"Read(_\d+)?")
 # Scopes that TensorFlow's functions open under a name other than their own.
 _SCOPE_OF_FUNCTION = {
     "batchnormalization": "batchnorm",
@@ -36,7 +37,7 @@ def layer_path(op: GraphOp, stack: Stack, outer_scope: str = "") -> str | None:
         ):
             break
         parts.pop()
-    if op.type == "ReadVariableOp" and parts[-1:] == ["Read"]:  # A TF1 variable's own scope.
+    if op.type == "ReadVariableOp" and parts and _SCOPE_OF_A_READ.fullmatch(parts[-1]):
         parts.pop()
     return "/".join(without_plumbing([*outer_scope.split("/"), *parts])) or None
 
