@@ -59,7 +59,8 @@ def test_watching_changes_nothing_in_a_healthy_run(tmp_path, options):
         x, y = table()
         data = tf.data.Dataset.from_tensor_slices((x[:157], y[:157])).shuffle(99, seed=1).batch(8)
         if IS_EARLY_KERAS_3:
-            data = data.take(18)  # It leaves to chance what a call that runs out does.
+            # It leaves to chance what a call that runs out does.
+            data, x, y = data.take(18), x[:96], y[:96]
         elif not IS_KERAS_2:
             data = data.filter(lambda *_: True)  # Of unknown length, so that it runs out mid-call.
         fit = model.fit(data, epochs=2, validation_data=(x, y), callbacks=callbacks, verbose=0)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfdbg_triage
-from tests.capture.inside.releases import IS_KERAS_2, keras
+from tests.capture.inside.releases import IS_EARLY_KERAS_3, IS_KERAS_2, keras
 
 layers = keras.layers
 
@@ -30,7 +30,9 @@ def fit(model, faulty, optimizer="adam", compiled=(), **options):
 
 def recurrent(faulty, folder):
     both_ways = layers.Bidirectional(layers.LSTM(3, dropout=0.1, return_sequences=True))
-    return fit(build(both_ways, layers.GRU(2, recurrent_dropout=0.2), shape=(5, 2)), faulty)
+    # With Keras 2's draws inside a loop, even two bare runs differ now and then.
+    last = layers.GRU(2, recurrent_dropout=0.2, unroll=IS_KERAS_2)
+    return fit(build(both_ways, last, shape=(5, 2)), faulty)
 
 
 def with_callbacks(faulty, folder):
@@ -107,7 +109,11 @@ def test_a_program(tmp_path, program, capsys):
     with tfdbg_triage.capture(tmp_path / "logs") as failing:
         run(True)
 
-    assert all(map(np.array_equal, watched, run(False))) and healthy.diagnosis.verdict == "clean"
+    # There, constant folding rounds one weight's last bit the other way.
+    ulps = int(IS_EARLY_KERAS_3 and program is batch_by_batch)
+    for ours, bare in zip(watched, run(False), strict=True):
+        np.testing.assert_array_max_ulp(np.float32(ours), np.float32(bare), ulps)
+    assert healthy.diagnosis.verdict == "clean"
     found = failing.diagnosis
     assert (found.origin.op_type, found.when.step, found.rows, found.gaps) == ("Log", 6, (4,), ())
     assert "Error" not in capsys.readouterr().err
